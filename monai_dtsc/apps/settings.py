@@ -1,0 +1,85 @@
+"""The keys of train.json and inference.json. docs/training.md and docs/inference.md describe each."""
+
+from typing import Annotated, Any, Literal, Self
+
+import torch
+from pydantic import Field
+
+from monai_dtsc.data.settings import Count, DataSettings, Location, ReadSettings, Texts
+from monai_dtsc.errors import InputError, unknown
+
+Positive = Annotated[float, Field(gt=0)]
+
+
+class ScoreSettings(ReadSettings):
+    device: str | None = None
+    score_by: Literal["case", "patient"] = "case"
+    breakdown: Texts = []
+
+    def chosen_device(self) -> torch.device:
+        try:
+            device = torch.device(self.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+            torch.empty(0, device=device)
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(f"device '{self.device}' is not available here. Give cpu, cuda or cuda:N.") from error
+        return device
+
+
+class InferenceSettings(ScoreSettings):
+    model_dir: Location | None = None
+    output_dir: Location | None = None
+    explain: Annotated[int, Field(ge=0, le=500)] = 0
+
+
+class TrainSettings(DataSettings, ScoreSettings):
+    output_dir: Location | None = None
+    method: str = "dtsc"
+    method_args: dict[str, Any] = {}
+    preset: str | None = None
+    presets: dict[str, dict[str, Any]] = {}
+    demo: Literal["brain", "chest", "skin"] | None = None
+
+    backbone: str = "resnet18"
+    volumes: Literal["inflate", "slices"] = "inflate"
+    pretrained: bool = True
+    weights: Location | None = None
+    image_size: Annotated[int, Field(ge=8, le=4096)] | list[Annotated[int, Field(ge=2, le=4096)]] = 96
+
+    max_epochs: Count | None = None
+    max_steps: Count | None = None
+    max_minutes: Positive | None = None
+    labeled_batch: Count = 16
+    unlabeled_batch: Count = 48
+    balance: bool = True
+    learning_rate: Positive = 1e-3
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    cosine: bool = True
+    validations: Count | None = None
+    patience: Count | None = None
+    plateau: Count | None = None
+    amp: bool = True
+
+    checkpoint_minutes: Annotated[float, Field(ge=0)] = 2
+    coverage: Annotated[float, Field(gt=0.5, lt=1)] = 0.9
+    score_test: bool = True
+    shareable_report: bool = False
+
+    @property
+    def is_demo(self) -> bool:
+        return self.dataset_dir is None and not self.labels
+
+    def with_preset(self, dims: int) -> Self:
+        """The preset's values, for the keys that the user left alone."""
+        name = self.preset or ("best" if self.chosen_device().type == "cuda" else "quick")
+        if name not in self.presets:
+            raise unknown("preset", name, self.presets)
+        values = dict(self.presets[name])
+        values |= values.pop("3d", {}) if dims == 3 else {}
+        values.pop("3d", None)
+        if self.is_demo and not self.preset:
+            values |= {"backbone": "small", "image_size": 64 if dims == 2 else 32, "max_steps": 300, "learning_rate": 3e-3}
+            values |= {"labeled_batch": 8, "unlabeled_batch": 16, "validations": 5}
+        if self.max_epochs or self.max_steps or self.max_minutes:
+            values |= {"max_epochs": None, "max_steps": None}
+        given = {key: getattr(self, key) for key in self.model_fields_set}
+        return self.of({**values, **given, "preset": name})

@@ -1,0 +1,167 @@
+"""Everything that training needs to know about the data: cases, pixels, labels and sides."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from monai_dtsc.data.cache import Cache, digest
+from monai_dtsc.data.catalog import Catalog, read_catalog
+from monai_dtsc.data.columns import read_labels
+from monai_dtsc.data.findings import classes_in, encode, tidy
+from monai_dtsc.data.groups import add_groups
+from monai_dtsc.data.loaders import CaseDataset
+from monai_dtsc.data.matching import join
+from monai_dtsc.data.probe import Probe
+from monai_dtsc.data.settings import DataSettings, ReadSettings
+from monai_dtsc.data.split import split_cases
+from monai_dtsc.errors import InputError, some
+from monai_dtsc.transforms import Preprocess
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Cohort:
+    cases: pd.DataFrame  # readable, with split, group and label
+    left_out: pd.DataFrame  # image and note, of skipped files and dropped classes
+    classes: list[str]
+    multi_label: bool
+    preprocess: Preprocess
+    origin: str
+    leaky: bool
+
+    @property
+    def verified(self) -> bool:
+        """Whether every case in use has a patient id."""
+        return bool((self.cases["patient"][self.cases["split"] != "unused"] != "").all())
+
+    def side(self, split: str, labeled: bool | None = None) -> pd.DataFrame:
+        cases = self.cases[self.cases["split"] == split]
+        return cases if labeled is None else cases[(cases["label"] != "") == labeled]
+
+    def marks(self, cases: pd.DataFrame) -> np.ndarray:
+        return encode(cases["label"], self.classes, self.multi_label)
+
+    def dataset(self, cases: pd.DataFrame, labeled: bool = False) -> CaseDataset:
+        marks = self.marks(cases) if labeled else None
+        return CaseDataset(cases["segment"].to_numpy(), cases["slot"].to_numpy(), marks, self.multi_label)
+
+    def counts(self) -> dict[str, Any]:
+        counts = {f"labeled_{side}": len(self.side(side, True)) for side in ("train", "val", "test")}
+        counts["unlabeled_train"] = len(self.side("train", False))
+        return counts | {"unused": len(self.cases) + len(self.left_out) - sum(counts.values())}
+
+    def by_class(self) -> pd.DataFrame:
+        sides = {side: self.side(side, True) for side in ("train", "val", "test")}
+        table = pd.DataFrame({side: (self.marks(cases) == 1).sum(axis=0) for side, cases in sides.items()}, self.classes)
+        totals = {side: [len(cases), cases["group"].nunique()] for side, cases in sides.items()}
+        return pd.concat([table, pd.DataFrame(totals, ["(all labelled)", "(patients)" if self.verified else "(groups)"])])
+
+    def table(self) -> pd.DataFrame:
+        """What split.csv holds. The checksum covers a case's pixels and its label."""
+        cases = self.cases.assign(labeled=self.cases["label"] != "", group=self.cases["group"].astype(str))
+        cases["checksum"] = [digest(*pair)[:12] for pair in zip(cases["content"], cases["label"], strict=True)]
+        columns = ["image", "patient", "split", "labeled", "group", "note", "checksum"]
+        table = pd.concat([cases[columns], self.left_out.assign(split="unused", labeled=False)]).fillna("")
+        return table.assign(leaky=True) if self.leaky else table
+
+    def summary(self) -> str:
+        counts = self.counts()
+        notes = pd.concat([self.cases["note"], self.left_out["note"].str.partition(":")[0] if len(self.left_out) else None])
+        shapes = self.cases["shape"].value_counts()
+        return "\n".join(
+            [
+                f"{sum(counts.values())} cases, with labels from {self.origin}: {counts['labeled_train']} labelled and "
+                f"{counts['unlabeled_train']} unlabelled for training, {counts['labeled_val']} for validation, "
+                f"{counts['labeled_test']} for test, {counts['unused']} neither trained on nor scored.",
+                *(f"  {count} unused: {note}" for note, count in notes[notes != ""].value_counts().items()),
+                self.by_class().to_string(),
+                f"Sizes: {some(f'{shape} ({count})' for shape, count in shapes.items())}. "
+                f"Exact copies: {self.cases['content'].duplicated().sum()}.",
+                f"Input: {self.preprocess.channels} x {' x '.join(map(str, self.preprocess.size))}"
+                + (f", window {list(self.preprocess.window)}." if self.preprocess.window else "."),
+                *self.warnings(),
+            ]
+        )
+
+    def warnings(self) -> list[str]:
+        leaky = "LEAKY: the split shares patients or images between its sides, so the scores are too high."
+        unverified = "Patient separation is unverified: some cases have no patient id, and were grouped by likeness."
+        return [leaky] * self.leaky + [unverified] * (not self.verified)
+
+
+def _refuse_problems(problems: list[tuple[str, str]]) -> None:
+    by_reason: dict[str, list[str]] = {}
+    for image, reason in problems:
+        by_reason.setdefault(reason.partition("(")[0], []).append(f"  {image}: {reason}")
+    lines = [line for each in by_reason.values() for line in each[:100] + [f"  ... and {len(each) - 100} more"] * (len(each) > 100)]
+    raise InputError(
+        "\n".join([f"{len(problems)} of the cases cannot be used:", *lines])
+        + "\nPaths are read from the table's folder, or from dataset_dir. Fix these, or leave them out with "
+        "--skip_unreadable true, which records them in split.csv."
+    )
+
+
+def _add_labels(cases: pd.DataFrame, file: str, catalog: Catalog, classes: list[str]) -> None:
+    """Labels that came after the split was made, which therefore stays as it was."""
+    table = read_labels(Path(file), ReadSettings())
+    more, missing = join(cases, table, catalog.root)
+    if missing or "label" not in more:
+        raise InputError(f"more_labels: {' '.join(missing[0]) if missing else f'{file} has no label column'}. Correct it.")
+    labels = tidy(more["label"], "|" if catalog.multi_label else None, {}, classes)
+    if new := set(classes_in(labels, catalog.multi_label)) - set(classes):
+        raise InputError(f"more_labels: {some(sorted(new))} in {table.path.name} is not one of {some(classes, 20)}. Correct it.")
+    given = labels != ""
+    wrong = given & ((cases["split"] != "train") | ((cases["label"] != "") & (cases["label"] != labels)))
+    if wrong.any():
+        raise InputError(
+            f"more_labels: {some(cases['image'][wrong])} is not an unlabelled training case. "
+            "Use the data and the keys of the run that suggested it."
+        )
+    cases.loc[given, "label"] = labels[given]
+
+
+def load_cohort(settings: DataSettings, image_size: Callable[[int], int | Sequence[int]]) -> Cohort:
+    """`image_size` gives the input's size for 2 or 3 spatial dimensions."""
+    place = settings.dataset_dir or str(Path(settings.labels[0]).parent)
+    cache = Cache(settings.cache_dir, place)
+    catalog = read_catalog(settings, cache)
+    dropped = catalog.cases["label"].isna()
+    cases = catalog.cases[~dropped]
+    found = classes_in(cases["label"], catalog.multi_label)
+    if len(found) < 2 - catalog.multi_label or (len(found) > 20 and len(found) > (cases["label"] != "").sum() / 2):
+        raise InputError(
+            f"The labels from {catalog.origin} in {place} give {len(found)} classes ({some(found)}) for {len(cases)} "
+            "cases. Put the images in a folder for each class, or add a labels.csv with the columns image and label."
+        )
+    probe = Probe(cases["sources"], settings, cache)
+    preprocess = probe.preprocess(image_size(probe.dims))
+    decoded = cache.decode(cases["sources"], preprocess, settings.workers)
+    cases = cases.assign(**decoded.assign(problem=cases["problem"].where(cases["problem"] != "", decoded["problem"])))
+    bad = cases["problem"] != ""
+    problems = [*catalog.missing, *zip(cases["image"][bad], cases["problem"][bad], strict=True)]
+    if problems and (not settings.skip_unreadable or bad.all()):
+        _refuse_problems(problems)
+    left_out = [(image, f"skipped: {reason}") for image, reason in problems]
+    left_out += [(image, "its class is dropped") for image in catalog.cases["image"][dropped]]
+
+    cases = add_groups(cases[~bad].reset_index(drop=True), cache)
+    classes = classes_in(cases["label"], catalog.multi_label)
+    cases, leaky = split_cases(cases, settings, catalog.multi_label)
+    for file in settings.more_labels:
+        _add_labels(cases, file, catalog, classes)
+    unused = pd.DataFrame(left_out, columns=["image", "note"], dtype=object)
+    cohort = Cohort(cases, unused, classes, catalog.multi_label, preprocess, catalog.origin, leaky)
+    taught = classes_in(cohort.side("train", True)["label"], catalog.multi_label)
+    untaught = sorted(set(classes) - set(taught))
+    if len(taught) < 2 - catalog.multi_label or (untaught and not catalog.multi_label and settings.fold is None):
+        raise InputError(
+            f"No labelled training case has the class {some(untaught or found)}. Correct the labels, split afresh with "
+            "--resplit true, or merge or drop the class with the key classes."
+        )
+    return cohort

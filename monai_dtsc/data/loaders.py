@@ -1,0 +1,85 @@
+"""Batches from the cache. Which cases a batch holds is a function of the seed and the step alone."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from monai_dtsc import ranks
+from monai_dtsc.data.cache import read_cached
+from monai_dtsc.errors import InputError
+from monai_dtsc.seeds import derive_seed
+from monai_dtsc.transforms.preprocess import to_unit
+
+
+class CaseDataset(Dataset):
+    """Cached cases, as {"image", "index"} and "label" if `marks` is given. A list of indices gives a whole batch."""
+
+    def __init__(self, segments: np.ndarray, slots: np.ndarray, marks: np.ndarray | None, multi_label: bool) -> None:
+        self.segments, self.slots, self.marks = segments, slots, marks
+        self.labels = None if marks is None else torch.tensor(marks.astype(np.float32) if multi_label else marks.argmax(1))
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def __getitem__(self, index: int | Sequence[int] | np.ndarray) -> dict[str, Tensor]:
+        rows = np.atleast_1d(index)
+        batch = {"image": to_unit(read_cached(self.segments[rows], self.slots[rows])), "index": torch.tensor(rows)}
+        if self.labels is not None:
+            batch["label"] = self.labels[batch["index"]]
+        return batch if np.ndim(index) else {key: value[0] for key, value in batch.items()}
+
+    def in_order(self, batch_size: int) -> list[range]:
+        return [range(start, min(start + batch_size, len(self))) for start in range(0, len(self), batch_size)]
+
+
+@lru_cache(maxsize=1024)
+def _shuffled(size: int, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).permutation(size).astype(np.int32)
+
+
+class StepLoader:
+    """An endless loader that draws every case before it repeats one. Each rank gets its share of each batch.
+
+    Args:
+        dataset: ours, or any that gives dictionaries.
+        batch_size: over all ranks.
+        seed: of the order.
+        balance: whether the classes take turns. It applies to our own single-label datasets.
+        workers: processes that prepare batches. They do not change the result.
+    """
+
+    def __init__(self, dataset: Any, batch_size: int, seed: int = 0, balance: bool = False, workers: int = 0) -> None:
+        if batch_size % ranks.world_size():
+            raise InputError(f"A batch of {batch_size} cannot be shared by {ranks.world_size()} processes. Change labeled_batch and unlabeled_batch.")
+        self.dataset, self.batch_size, self.seed, self.workers, self._start = dataset, batch_size, seed, workers, 0
+        labels = getattr(dataset, "labels", None)
+        self._strata = [np.arange(len(dataset))]
+        if balance and labels is not None and labels.ndim == 1:
+            self._strata = [np.flatnonzero(labels == label) for label in labels.unique()]
+
+    def seek(self, step: int) -> None:
+        """Make the next iteration start at `step`, counted from 0."""
+        self._start = step
+
+    def indices(self, step: int) -> list[int]:
+        cases = []
+        for row in range(ranks.rank(), self.batch_size, ranks.world_size()):
+            turn, number = divmod(step * self.batch_size + row, len(self._strata))
+            stratum = self._strata[number]
+            cycle, place = divmod(turn, len(stratum))
+            cases.append(int(stratum[_shuffled(len(stratum), derive_seed(self.seed, number, cycle))[place]]))
+        return cases
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = map(self.indices, count(self._start))
+        order: dict[str, Any] = {"batch_sampler": batches}
+        if isinstance(self.dataset, CaseDataset):
+            order = {"sampler": batches, "batch_size": None}
+        pin = torch.cuda.is_initialized()
+        return iter(DataLoader(self.dataset, **order, num_workers=self.workers, pin_memory=pin, generator=torch.Generator()))

@@ -1,0 +1,38 @@
+"""Whose case is this?"""
+
+import re
+
+import pandas as pd
+
+from monai_dtsc.errors import InputError
+
+_CONVENTIONS = re.compile(
+    r"(?<![a-z0-9])(sub-[a-z0-9]+)"  # BIDS
+    r"|(?<!\d)(\d{3}_S_\d{4,5})(?!\d)"  # ADNI
+    r"|(?<![a-z0-9])(OAS[12]_\d{4}|OAS[34]\d{4})",  # OASIS
+    re.IGNORECASE,
+)
+# Kermany's chest X-rays: ids restart in each subtype, and in the test folder. Its val folder was cut from train.
+_KERMANY = re.compile(r"(?:^|/)(?:person(\d+)_(bacteria|virus)_[\d_]+|((?:NORMAL2-)?IM-\d{4})-[\d-]+)\.jpe?g$")
+_PLACEHOLDERS = re.compile(r"|anon|anonymous|anonymi[sz]ed|unknown|none|null|nan|n/a|#n/a|removed|[-?_.*x]+")
+
+
+def patient_in_name(path: str, pattern: str | None) -> str:
+    if pattern is None and (found := _KERMANY.search(path)):
+        side = "test" if "test" in path.lower().split("/") else "train"
+        return f"{side}-{found[3] or f'{found[2]}-{found[1]}'}"
+    found = re.search(pattern or _CONVENTIONS, path)
+    return "" if found is None else "-".join(filter(None, found.groups())) or found[0]
+
+
+def named_patients(paths: pd.Series, pattern: str | None) -> list[str]:
+    names = [patient_in_name(files[0], pattern) for files in paths]
+    if pattern and names and not any(names):
+        raise InputError(f"patient_pattern {pattern} matches no path, such as {paths.iloc[0][0]}. Correct it.")
+    return names
+
+
+def real_ids(ids: pd.Series) -> pd.Series:
+    """Without placeholders. An id that every case shares is one."""
+    ids = ids.where([not _PLACEHOLDERS.fullmatch(text.lower()) for text in ids], "")
+    return ids.where(ids == "", "") if len(ids) > 1 and ids.nunique() == 1 else ids

@@ -1,0 +1,33 @@
+"""Errors that a user can act on, and the wording that they share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A file or a key is wrong. The message says which, and what to do."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on. The message says why, and what was kept."""
+
+
+def some(items: Iterable[object], limit: int = 3) -> str:
+    """The first few items, and how many more there are."""
+    texts = [str(item) for item in items]
+    return ", ".join(texts[:limit]) + (f" (and {len(texts) - limit} more)" if len(texts) > limit else "")
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not one of `known`."""
+    names = sorted(known)
+    close = get_close_matches(name, names, n=1)
+    hint = f"Did you mean '{close[0]}'?" if close else f"Choose from: {some(names, 30)}."
+    return InputError(f"Unknown {what} '{name}'. {hint}")
+
+
+def explanation(error: BaseException | None) -> str | None:
+    """The message of our own error behind `error`: MONAI wraps whatever a config raises."""
+    while error is not None and not isinstance(error, InputError | RunError):
+        error = error.__cause__
+    return None if error is None else str(error)

@@ -1,0 +1,19 @@
+"""The building blocks of a method, as handlers for MONAI's `SupervisedTrainer`."""
+
+from monai_dtsc.handlers.clock import CosineScheduleHandler, progress, total_steps
+from monai_dtsc.handlers.heads import HeadsHandler
+from monai_dtsc.handlers.method import SemiSupervisedHandler, Step
+from monai_dtsc.handlers.queues import MemoryBankHandler, ReferencePoolHandler
+from monai_dtsc.handlers.teacher import EMATeacherHandler
+
+__all__ = [
+    "CosineScheduleHandler",
+    "EMATeacherHandler",
+    "HeadsHandler",
+    "MemoryBankHandler",
+    "ReferencePoolHandler",
+    "SemiSupervisedHandler",
+    "Step",
+    "progress",
+    "total_steps",
+]

@@ -1,0 +1,6 @@
+"""Tensor maths only: a loss knows nothing of training."""
+
+from monai_dtsc.losses.dtsc import AbsoluteLocationLoss, RelativeLocationLoss, SampleScatterLoss
+from monai_dtsc.losses.task import MultiClass, MultiLabel, Task
+
+__all__ = ["AbsoluteLocationLoss", "MultiClass", "MultiLabel", "RelativeLocationLoss", "SampleScatterLoss", "Task"]

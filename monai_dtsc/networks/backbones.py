@@ -1,0 +1,97 @@
+"""2D feature extractors by name, and their pretrained weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from monai_dtsc.errors import InputError, unknown
+
+CVT_REPOSITORY = "microsoft/cvt-13"
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+
+class SmallNet(nn.Sequential):
+    """Four convolutions, for the demonstration data. It has no pretrained weights."""
+
+    num_features = 64
+
+    def __init__(self, in_channels: int) -> None:
+        widths = [in_channels, 16, 32, 48, self.num_features]
+        layers: list[nn.Module] = []
+        for inputs, outputs in zip(widths, widths[1:], strict=False):
+            layers += [nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+class CvT13(nn.Module):
+    """The convolutional vision transformer of DT-SC's pneumonia experiments, from `transformers`."""
+
+    num_features = 384
+
+    def __init__(self, in_channels: int) -> None:
+        from transformers import CvtConfig, CvtModel
+
+        super().__init__()
+        self.cvt = CvtModel(CvtConfig(num_channels=in_channels))  # the default configuration is CvT-13
+        self.layernorm = nn.LayerNorm(self.num_features)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layernorm(self.cvt(images).cls_token_value).mean(dim=1)
+
+    def load_pretrained(self, file: str | None) -> None:
+        from huggingface_hub import hf_hub_download
+        from timm.models import adapt_input_conv
+
+        state = read_weights(Path(file or hf_hub_download(CVT_REPOSITORY, "model.safetensors")))
+        first, weight = next(iter(self.named_parameters()))
+        state[first] = adapt_input_conv(weight.shape[1], state[first])
+        self.load_state_dict({key: value for key, value in state.items() if not key.startswith("classifier.")})
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    from safetensors.torch import load_file
+
+    try:
+        state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        return dict(state["state_dict"] if isinstance(state.get("state_dict"), Mapping) else state)
+    except Exception as error:
+        raise InputError(f"Cannot read weights from {path}. Give a state dict, as .safetensors or .pt.") from error
+
+
+def create_backbone(name: str, in_channels: int, size: tuple[int, ...], weights: str | None) -> nn.Module:
+    """A network from pictures to pooled features. `weights` is None (random), "pretrained", or a file."""
+    if name == "small":
+        if weights not in (None, "pretrained"):
+            raise InputError(f"{weights} does not fit backbone 'small'. Set backbone to the network that it is for.")
+        return SmallNet(in_channels)
+    import timm
+
+    if name != "cvt13" and not timm.is_model(name):
+        raise unknown("backbone", name, [*timm.list_models(), "cvt13", "small"])
+    file = None if weights == "pretrained" else weights
+    try:
+        if name == "cvt13":
+            network = CvT13(in_channels)
+            if weights:
+                network.load_pretrained(file)
+            return network
+        options: dict[str, Any] = {"in_chans": in_channels, "num_classes": 0}
+        if getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False):
+            options["img_size"] = size
+        if file:
+            options["pretrained_cfg_overlay"] = {"state_dict": read_weights(Path(file)), "custom_load": False}
+        return timm.create_model(name, pretrained=weights is not None, **options)
+    except InputError:
+        raise
+    except Exception as error:
+        if weights is None:
+            raise InputError(f"Cannot build backbone '{name}' for {in_channels} x {size}: {error}") from error
+        repository = CVT_REPOSITORY if name == "cvt13" else getattr(timm.models.get_pretrained_cfg(name), "hf_hub_id", "")
+        raise InputError(
+            f"Cannot load {file or 'the pretrained weights'} into backbone '{name}' ({str(error).strip()[:120]}). "
+            f"Fetch model.safetensors from https://huggingface.co/{repository or 'timm'} and pass it as --weights, "
+            "or start from random weights with --pretrained false."
+        ) from error

@@ -1,0 +1,56 @@
+"""The network that the bundles train."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from monai_dtsc.networks.backbones import IMAGENET, create_backbone
+from monai_dtsc.networks.volumes import SlicePooling, inflate
+
+
+class Classifier(nn.Module):
+    """A backbone and a linear head, from intensities in 0..1 to logits.
+
+    Args:
+        backbone: a timm model's name, "cvt13" or "small".
+        in_channels: of the input. Pretrained first layers are adapted to it.
+        out_channels: the number of classes.
+        spatial_size: two or three lengths.
+        volumes: how the 2D backbone takes three axes: "inflate" its kernels, or pool over "slices".
+        weights: of the 2D backbone: None (random), "pretrained" (downloaded), or a file.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        backbone: str,
+        in_channels: int,
+        out_channels: int,
+        spatial_size: Sequence[int],
+        volumes: Literal["inflate", "slices"] = "inflate",
+        weights: str | None = None,
+    ) -> None:
+        super().__init__()
+        self._arguments = {"backbone": backbone, "in_channels": in_channels, "spatial_size": list(spatial_size)}
+        self._arguments["volumes"] = volumes
+        network: Any = create_backbone(backbone, in_channels, tuple(spatial_size[:2]), weights)
+        for name in ("mean", "std"):
+            values = torch.tensor(getattr(network, "pretrained_cfg", IMAGENET)[name])
+            values = values if in_channels == len(values) else values.mean().repeat(in_channels)
+            self.register_buffer(name, values.view(-1, *[1] * len(spatial_size)))
+        width = getattr(network, "head_hidden_size", None) or network.num_features
+        if len(spatial_size) == 3:
+            network = inflate(network) if volumes == "inflate" else SlicePooling(network)
+        self.backbone = network
+        self.head = nn.Linear(width, out_channels)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.backbone((images - self.mean) / self.std))
+
+    def config(self) -> dict[str, Any]:
+        """The bundle entry that builds this architecture, with nothing to download."""
+        return {"_target_": "monai_dtsc.networks.Classifier", **self._arguments, "out_channels": self.head.out_features}

@@ -1,0 +1,42 @@
+"""Mixed precision and memory layout."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from ignite.utils import apply_to_tensor
+from monai.inferers import Inferer
+from torch import Tensor, nn
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware computes in bfloat16. Emulating it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.to(memory_format=_CHANNELS_LAST.get(tensor.ndim, torch.preserve_format))
+
+
+def to_channels_last(network: nn.Module) -> nn.Module:
+    for parameter in network.parameters():
+        parameter.data = _channels_last(parameter.data)
+    return network
+
+
+class AutocastInferer(Inferer):
+    """Runs the network channels-last, and in bfloat16 if `enabled`. The result is float32.
+
+    The trainer's own `amp` does nothing on a CPU.
+    """
+
+    def __init__(self, enabled: bool = True) -> None:
+        self.enabled = enabled
+
+    def __call__(self, inputs: Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.enabled):
+            return apply_to_tensor(network(_channels_last(inputs), *args, **kwargs), Tensor.float)

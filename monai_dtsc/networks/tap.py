@@ -1,0 +1,84 @@
+"""Reading the features of a network that knows nothing of us."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from monai.data import MetaTensor
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from monai_dtsc.errors import InputError, unknown
+
+
+class Output(NamedTuple):
+    logits: Tensor  # (rows, classes), float32
+    features: Tensor  # (rows, width), float32
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return tensor.as_tensor() if isinstance(tensor, MetaTensor) else tensor
+
+
+def logits_of(prediction: Any) -> Tensor:
+    """The first tensor in what a network returned: MONAI's ViT returns a tuple, and transformers a mapping."""
+    while not isinstance(prediction, Tensor):
+        prediction = next(iter(prediction.values())) if isinstance(prediction, Mapping) else prediction[0]
+    return plain(prediction)
+
+
+def unwrap(network: nn.Module) -> nn.Module:
+    """The network inside `torch.compile` and the data-parallel wrappers."""
+    if isinstance(network, DistributedDataParallel | DataParallel):
+        return unwrap(network.module)
+    inner = network._modules.get("_orig_mod")
+    return network if inner is None else unwrap(inner)
+
+
+def clean_copy(network: nn.Module) -> nn.Module:
+    """A copy of the bare network, without taps or gradients."""
+    twin = copy.deepcopy(unwrap(network))
+    for module in twin.modules():
+        for key in [key for key, hook in module._forward_hooks.items() if isinstance(hook, FeatureTap)]:
+            del module._forward_hooks[key]
+    twin.zero_grad()
+    return twin
+
+
+class FeatureTap:
+    """Keeps the input of the network's last `Linear`, or of the layer named, until `remove` or the end of `with`."""
+
+    def __init__(self, network: nn.Module, layer: str | None = None) -> None:
+        modules = dict(unwrap(network).named_modules())
+        if layer is None:
+            layer = next((name for name in reversed(modules) if isinstance(modules[name], nn.Linear)), None)
+            if layer is None:
+                raise InputError("The network has no Linear layer. Set feature_layer to the layer that takes its features.")
+        if layer not in modules:
+            raise unknown("feature_layer", layer, modules)
+        self.layer = layer
+        self._features: Tensor | None = None
+        self._hook = modules[layer].register_forward_hook(self)
+
+    def __call__(self, module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
+        self._features = inputs[0]
+
+    def read(self, prediction: Any) -> Output:
+        """Pair the result of the pass that has just run with its features. Feature maps are averaged over space."""
+        logits, features, self._features = logits_of(prediction), self._features, None
+        if features is None or len(features) != len(logits):
+            raise InputError(
+                f"Layer '{self.layer}' did not get one row of features a case. Set feature_layer to a layer that does, "
+                "and do not call a compiled network before training starts."
+            )
+        features = plain(features).float()
+        return Output(logits.float(), features.flatten(2).mean(dim=2) if features.ndim > 2 else features)
+
+    def remove(self) -> None:
+        self._hook.remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()

@@ -1,0 +1,53 @@
+"""Writing files so that a reader sees the old one or the whole new one, never a part."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from monai_dtsc.errors import InputError, RunError
+
+FORMAT = 1  # of runs, checkpoints, studies and exported models
+
+
+@contextmanager
+def atomic(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it
+        if not isinstance(cause, OSError):
+            raise
+        raise RunError(
+            f"Cannot write {path}: {cause.strerror}. What was saved before is intact. "
+            "Free some space or fix the folder, then run the same command again."
+        ) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    return check_format(json.loads(path.read_bytes()), path)
+
+
+def check_format(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    if content.get("format") != FORMAT:
+        raise InputError(f"{path} has format {content.get('format')}, and this release reads {FORMAT}. Upgrade monai-dtsc.")
+    return content

@@ -1,0 +1,25 @@
+"""From a file to a tensor, and batched random perturbations."""
+
+from monai_dtsc.transforms.perturb import (
+    BatchPerturbation,
+    RandBatchAffine,
+    RandBatchBiasField,
+    RandBatchContrast,
+    RandBatchGamma,
+    RandBatchNoise,
+    default_perturbation,
+)
+from monai_dtsc.transforms.preprocess import Preprocess
+from monai_dtsc.transforms.views import make_view
+
+__all__ = [
+    "BatchPerturbation",
+    "Preprocess",
+    "RandBatchAffine",
+    "RandBatchBiasField",
+    "RandBatchContrast",
+    "RandBatchGamma",
+    "RandBatchNoise",
+    "default_perturbation",
+    "make_view",
+]

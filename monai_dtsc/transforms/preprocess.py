@@ -1,0 +1,154 @@
+"""From a case's files to the array that a network sees."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import nibabel
+import numpy as np
+import torch
+import torch.nn.functional as F
+from monai.transforms import Transform
+from nibabel import orientations, processing
+from torch import Tensor
+
+from monai_dtsc.errors import InputError
+from monai_dtsc.transforms.readers import read_scan
+from monai_dtsc.transforms.scan import Channel, Scan, Source
+
+WINDOWS = {  # Hounsfield units
+    "wide": (-1000.0, 1000.0),
+    "brain": (0.0, 80.0),
+    "soft_tissue": (-160.0, 240.0),
+    "lung": (-1350.0, 150.0),
+    "bone": (-450.0, 1050.0),
+}
+
+
+def _per_channel(scan: Scan, resample: Any, *target: Any) -> Scan:
+    fill = float(scan.values.min())
+    images = [nibabel.Nifti1Image(values.astype(np.float32), scan.affine) for values in scan.values]
+    moved = [resample(image, *target, order=1, cval=fill) for image in images]
+    return Scan(np.stack([image.dataobj for image in moved]), moved[0].affine, scan.color, scan.ct)
+
+
+def _upright(scan: Scan) -> Scan:
+    """A volume with its axes nearest to right, anterior and superior, and with any gantry tilt taken out."""
+    if scan.affine is None:
+        return scan
+    turn = orientations.io_orientation(scan.affine)
+    if np.isnan(turn).any():
+        raise InputError("its header gives no usable orientation or spacing")
+    affine = scan.affine @ orientations.inv_ornt_aff(turn, scan.values.shape[1:])
+    values = np.moveaxis(orientations.apply_orientation(np.moveaxis(scan.values, 0, -1), turn), -1, 0)
+    scan = Scan(values, affine, scan.color, scan.ct)
+    spacing = nibabel.affines.voxel_sizes(affine)
+    axes = affine[:3, :3] / spacing
+    if np.allclose(axes.T @ axes, np.eye(3), atol=0.02):
+        return scan
+    return _per_channel(scan, processing.resample_to_output, spacing)
+
+
+def load_case(sources: Sequence[Source], channel: Channel = None) -> Scan:
+    """A case at its own size. Further sources become channels, on the first one's grid."""
+    first, *others = [_upright(read_scan(source, channel)) for source in sources]
+    for other in others:
+        grid = first.values.shape[1:]
+        if other.dims != first.dims or (first.dims == 2 and other.values.shape[1:] != grid):
+            raise InputError("its sequences differ in shape")
+        if first.dims == 3 and (other.values.shape[1:] != grid or not np.allclose(other.affine, first.affine, atol=0.01)):  # type: ignore[arg-type]
+            other = _per_channel(other, processing.resample_from_to, (grid, first.affine))
+        first = Scan(np.concatenate([first.values, other.values]), first.affine, ct=first.ct)
+    return first
+
+
+def extent_of(scan: Scan) -> np.ndarray:
+    """A volume's sides in millimetres."""
+    return nibabel.affines.voxel_sizes(scan.affine) * scan.values.shape[1:]
+
+
+def colorfulness(scan: Scan) -> float:
+    """The mean gap between a pixel's channels, as a share of white."""
+    if not scan.color:
+        return 0.0
+    sample = scan.values[:, ::4, ::4]
+    return float(np.ptp(sample, axis=0).mean()) / _white(scan.values)
+
+
+def _white(values: np.ndarray) -> float:
+    if values.dtype == np.uint8:
+        return 255.0
+    top = float(values.max())
+    return next((white for white in (1.0, 255.0, 65535.0) if top <= white), top)
+
+
+def resize(values: np.ndarray, size: Sequence[int]) -> Tensor:
+    """(channels, *space), averaged where it shrinks."""
+    tensor = torch.from_numpy(np.array(values, dtype=np.float32, order="C"))[None]
+    if len(size) == 2:
+        return F.interpolate(tensor, tuple(size), mode="bilinear", antialias=True)[0]
+    channels, x, y, z = tensor.shape[1:]  # torch only filters two axes at a time
+    tensor = F.interpolate(tensor.view(1, channels * x, y, z), tuple(size[1:]), mode="bilinear", antialias=True)
+    tensor = F.interpolate(tensor.view(1, channels, x, -1), (size[0], size[1] * size[2]), mode="bilinear", antialias=True)
+    return tensor.view(channels, *size)
+
+
+def _stretch(values: np.ndarray) -> np.ndarray:
+    """Darkest to 0, and the 99.9th percentile of the rest to 1: the same for any bit depth, and for a hot pixel."""
+    values = values - values.min()
+    lit = values[values > 1e-4 * values.max()]
+    place = int(0.999 * (len(lit) - 1))
+    return values / np.partition(lit, place)[place] if len(lit) else values
+
+
+@dataclass(frozen=True)
+class Preprocess(Transform):
+    """Reads a case and brings it to one size, with intensities from 0 to 1. A run stores this with its model.
+
+    Args:
+        size: two or three lengths.
+        channels: 1 for grey, 3 for colour, or the number of sequences.
+        window: the values that become 0 and 1. Without one, each grey channel is stretched over its own range.
+        field_of_view: the millimetres that a volume's grid spans. A smaller volume is padded; a larger one is shrunk
+            evenly to fit.
+        channel: which volume of a 4D file to take.
+    """
+
+    size: Sequence[int]
+    channels: int = 1
+    window: Sequence[float] | None = None
+    field_of_view: Sequence[float] | None = None
+    channel: Channel = None
+
+    def __call__(self, data: Any) -> Tensor:
+        """`data` is a file's path, or a case's sources."""
+        sources = data if isinstance(data, list | tuple) else [Source((str(data),))]
+        return to_unit(self.compact(load_case(sources, self.channel)))
+
+    def compact(self, scan: Scan) -> np.ndarray:
+        """As whole numbers: 16 bits inside a window, where small differences matter, and otherwise 8."""
+        if scan.dims != len(self.size):
+            raise InputError(f"is {scan.dims}D among {len(self.size)}D cases; exclude one kind")
+        if len(scan.values) != self.channels and {len(scan.values), self.channels} != {1, 3}:
+            raise InputError(f"has {len(scan.values)} channels where {self.channels} are expected")
+        values, inner = scan.values, np.array(self.size)
+        if scan.color and self.channels == 1:
+            values = np.einsum("c,c...->...", np.array([0.299, 0.587, 0.114], np.float32), values)[None]
+        if self.window:
+            values = (np.clip(values.astype(np.float32), *self.window) - self.window[0]) / np.ptp(self.window)
+        if self.field_of_view:
+            share = extent_of(scan) / self.field_of_view
+            inner = np.maximum(1, (inner * share / max(1.0, share.max())).round(3).round()).astype(int)
+        values = resize(values, inner.tolist()).numpy()
+        if not self.window:
+            keep_color = scan.color and self.channels == 3
+            values = values / _white(scan.values) if keep_color else np.stack([_stretch(each) for each in values])
+        kind = np.uint16 if self.window else np.uint8
+        result = np.zeros((self.channels, *self.size), kind)
+        middle = [slice((full - part) // 2, (full + part) // 2) for full, part in zip(self.size, inner, strict=True)]
+        result[(slice(None), *middle)] = (values.clip(0, 1) * np.iinfo(kind).max).round()
+        return result
+
+
+def to_unit(compact: np.ndarray) -> Tensor:
+    return torch.from_numpy(compact).float().div_(np.iinfo(compact.dtype).max)

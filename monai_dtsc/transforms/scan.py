@@ -1,0 +1,64 @@
+"""What every reader returns, and the checks that they share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from monai_dtsc.errors import InputError
+
+MAX_VOXELS = 2**28  # 512 x 512 x 1024
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+Channel = int | Literal["all"] | None
+
+
+class Source(NamedTuple):
+    """Where one picture or volume is kept."""
+
+    files: tuple[str, ...]  # one file, or the slices of a DICOM series
+    member: tuple[str, int] | None = None  # the array and the row, in an .npz
+
+
+@dataclass
+class Scan:
+    """A picture, (channels, rows, columns) as a viewer shows it, or a volume, (channels, i, j, k)."""
+
+    values: np.ndarray
+    affine: np.ndarray | None = None  # of a volume: from voxels to RAS millimetres
+    color: bool = False
+    ct: bool = False
+
+    @property
+    def dims(self) -> int:
+        return self.values.ndim - 1
+
+
+def check_voxels(shape: Sequence[int]) -> None:
+    if math.prod(map(int, shape)) > MAX_VOXELS:
+        size = " x ".join(map(str, shape))
+        raise InputError(f"{size} is past the limit of {MAX_VOXELS:,} values a case; crop or downsample it")
+
+
+def picture(values: np.ndarray) -> Scan:
+    """From (rows, columns), or (rows, columns, RGB or RGBA)."""
+    if values.ndim == 2:
+        return Scan(values[None])
+    return Scan(np.moveaxis(values[..., :3], -1, 0), color=True)
+
+
+def volume(values: np.ndarray, affine: np.ndarray, channel: Channel = None, color: bool = False) -> Scan:
+    """From (i, j, k, ...), where further axes are colour, time or sequence. A single slice is a picture."""
+    values = np.moveaxis(values.reshape(*values.shape[:3], -1), -1, 0)
+    count = len(values)
+    if color:
+        values = values[:3]
+    elif count > 1 and channel != "all":
+        if channel is None or channel >= count:
+            raise InputError(f"holds {count} volumes; set channel to a number from 0 to {count - 1}, or to all")
+        values = values[channel : channel + 1]
+    if 1 in values.shape[1:]:
+        flat = values.squeeze(max(axis for axis in (1, 2, 3) if values.shape[axis] == 1))
+        return Scan(flat.swapaxes(1, 2), color=color)
+    return Scan(values, affine, color)

@@ -1,0 +1,43 @@
+"""Applying any transform to a batch so that the result depends only on a seed and the row."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from monai.transforms import Compose, MapTransform, Randomizable
+from torch import Tensor
+
+from monai_dtsc import ranks
+from monai_dtsc.networks.tap import plain
+from monai_dtsc.seeds import derive_seed
+from monai_dtsc.transforms.perturb import BatchPerturbation, Draws
+
+
+def _leaves(transform: Any) -> Iterator[Any]:
+    if isinstance(transform, Compose):
+        for inner in transform.transforms:
+            yield from _leaves(inner)
+    else:
+        yield transform
+
+
+@torch.no_grad()
+def make_view(transform: Callable[..., Any], batch: Tensor, seed: int) -> Tensor:
+    """Our perturbations run on the whole batch. Any other transform, array or dictionary, runs case by case."""
+    if isinstance(transform, BatchPerturbation):
+        return transform.perturb(batch, Draws(seed, batch))
+    if type(transform) is Compose and all(not isinstance(leaf, MapTransform) for leaf in _leaves(transform)):
+        for place, inner in enumerate(transform.transforms):
+            batch = make_view(inner, batch, derive_seed(seed, place))
+        return batch
+    leaves = list(_leaves(transform))
+    if any(isinstance(leaf, BatchPerturbation) for leaf in leaves):
+        raise ValueError("RandBatch transforms can only be combined with array transforms, in a plain Compose.")
+    key = next((leaf.keys[0] for leaf in leaves if isinstance(leaf, MapTransform)), None)
+    views = []
+    for row, case in enumerate(batch):
+        if isinstance(transform, Randomizable):
+            transform.set_random_state(derive_seed(seed, row * ranks.world_size() + ranks.rank()))
+        view = transform(case.clone()) if key is None else transform({key: case.clone()})[key]  # some work in place
+        views.append(plain(torch.as_tensor(view)))
+    return torch.stack(views).to(batch)
