@@ -12,9 +12,9 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from monai.bundle import ConfigParser, ConfigWorkflow
-from tqdm import tqdm
 
 from monai_dtsc import ranks
+from monai_dtsc.apps.console import log_to_console
 from monai_dtsc.apps.scaffold import template
 from monai_dtsc.data.settings import Keys
 from monai_dtsc.errors import explanation, unknown
@@ -94,21 +94,6 @@ def _shorten_errors() -> None:
             usual(kind, error, trace)
 
     sys.excepthook = hook
-
-
-class _Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if ranks.rank() == 0:
-            tqdm.write(self.format(record))
-            sys.stdout.flush()
-
-
-def log_to_console() -> None:
-    logger = logging.getLogger("monai_dtsc")
-    if not any(isinstance(handler, _Console) for handler in logger.handlers):
-        logger.addHandler(_Console())
-        logger.setLevel(logging.INFO)
-    logger.propagate = False
 
 
 @contextmanager

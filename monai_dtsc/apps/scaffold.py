@@ -79,24 +79,44 @@ def write_files(folder: Path, files: dict[str, Any]) -> None:
         (folder / name).write_text(content if isinstance(content, str) else config_text(content), encoding="utf-8")
 
 
-def init_bundle(name: str, folder: Path) -> None:
+def _spec(name: str) -> dict[str, Any]:
     if name not in bundle_names():
         raise unknown("bundle", name, bundle_names())
-    spec = yaml.safe_load(template(f"bundles/{name}.yaml"))
-    entries = list(json.loads(template("train.json")).items())
-    place = [key for key, _ in entries].index("presets")
-    train = dict([*entries[:place], *spec["keys"].items(), *entries[place:]])
+    return yaml.safe_load(template(f"bundles/{name}.yaml"))
+
+
+def read_bundle(bundle: str | None) -> dict[str, Any]:
+    """The train.json of one of our bundles by name, of a bundle's folder, or with None the bare template."""
+    entries = json.loads(template("train.json"))
+    if bundle is None:
+        return entries
+    if bundle not in bundle_names() and Path(bundle).exists():
+        return json.loads(config_file(bundle).read_bytes())
+    spec, place = _spec(bundle), list(entries).index("presets")
+    train = dict([*list(entries.items())[:place], *spec["keys"].items(), *list(entries.items())[place:]])
     for preset, values in train["presets"].items():
         values.update(spec.get(preset, {}))
     transforms = [{"_target_": f"monai_dtsc.transforms.{kind}", **values} for kind, values in spec["perturb"].items()]
-    train["perturb"] = {"_target_": "Compose", "transforms": transforms}
+    return train | {"perturb": {"_target_": "Compose", "transforms": transforms}}
+
+
+def config_file(bundle: str) -> Path:
+    places = [Path(bundle), Path(bundle, "train.json"), Path(bundle, "configs", "train.json")]
+    for place in places:
+        if place.is_file():
+            return place
+    raise InputError(f"{bundle} has no train.json. Give a bundle's folder, or one of: {', '.join(bundle_names())}.")
+
+
+def init_bundle(name: str, folder: Path) -> None:
+    spec, train = _spec(name), read_bundle(name)
     files = {
         "train.json": train,
         "inference.json": json.loads(template("inference.json")),
         "metadata.json": metadata(spec["task"], "Semi-supervised training on your own cases.", spec["modality"]),
         "logging.conf": template("logging.conf"),
         "LICENSE": template("LICENSE"),
-        "docs/README.md": template("bundle.md").format(task=spec["task"], data=spec["data"].strip(), folder=f"bundles/{name}"),
+        "docs/README.md": template("bundle.md").format(task=spec["task"], data=spec["data"].strip()),
     }
     with new_folder(folder) as draft:
         write_files(draft, files)

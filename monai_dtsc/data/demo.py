@@ -13,7 +13,7 @@ from scipy.ndimage import zoom
 from monai_dtsc.cache_folder import cache_root
 from monai_dtsc.data.tables import write_table
 
-PATIENTS, LABELED = 480, 300
+PATIENTS, LABELED = 600, 300
 CLASSES = {
     "brain": ("healthy", "atrophy", "lesion"),
     "chest": ("normal", "patch", "haze"),

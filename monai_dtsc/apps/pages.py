@@ -1,0 +1,37 @@
+"""What the pages share. A page is one file that needs no network, and users' text in it stays text."""
+
+import base64
+import html
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from PIL import Image
+from torch import Tensor
+
+from monai_dtsc.apps.results import with_interval
+from monai_dtsc.apps.scaffold import TEMPLATES
+from monai_dtsc.storage import write_text
+
+
+def as_image(pixels: Tensor) -> Image.Image:
+    """From (1 or 3, rows, columns) in 8 bits."""
+    return Image.fromarray(pixels.expand(3, -1, -1).permute(1, 2, 0).numpy())
+
+
+def picture_url(pixels: Tensor) -> str:
+    as_image(pixels).save(buffer := io.BytesIO(), "JPEG", quality=90)
+    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]|$~#!]", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
+
+
+def write_page(path: Path, name: str, /, **context: Any) -> None:
+    loader = jinja2.FileSystemLoader(TEMPLATES / "pages")
+    pages = jinja2.Environment(loader=loader, autoescape=name.endswith(".html"), trim_blocks=True)
+    pages.filters["md"] = markdown_text
+    write_text(path, pages.get_template(name).render(with_interval=with_interval, **context))
