@@ -6,7 +6,17 @@ from typing import Any
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line answers without loading torch.
-_HOMES = {"DTSCHandler": "methods", "SemiSupervisedHandler": "handlers", "load_model": "apps.model"}
+_METHODS = [
+    "CoTrainingHandler",
+    "DTSCHandler",
+    "MeanTeacherHandler",
+    "NoTeacherGAHandler",
+    "NoTeacherHandler",
+    "PseudoLabelHandler",
+    "SupervisedHandler",
+    "VATHandler",
+]
+_HOMES = dict.fromkeys(_METHODS, "methods") | {"SemiSupervisedHandler": "handlers", "load_model": "apps.model"}
 _PACKAGES = {"data", "handlers", "losses", "methods", "metrics", "networks", "transforms"}
 __all__ = list(_HOMES)
 

@@ -49,5 +49,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 def check_format(content: dict[str, Any], path: Path) -> dict[str, Any]:
     if content.get("format") != FORMAT:
-        raise InputError(f"{path} has format {content.get('format')}, and this release reads {FORMAT}. Upgrade monai-dtsc.")
+        raise InputError(
+            f"{path} has format {content.get('format')}, and this release reads {FORMAT}. Upgrade monai-dtsc."
+        )
     return content

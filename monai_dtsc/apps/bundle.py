@@ -64,7 +64,11 @@ class Config:
         used = set(re.findall(r"@([\w:]+)", json.dumps(config, default=str)))
         known = {*kind.model_fields, *self._own, *_MONAI_KEYS, *(f"train::{key}" for key in self._own.get("train", ()))}
         for key in (*config, *(f"train::{key}" for key in config.get("train", ()))):
-            if key not in known and not key.startswith("_") and not any(f"{ref}::".startswith(f"{key}::") for ref in used):
+            if (
+                key not in known
+                and not key.startswith("_")
+                and not any(f"{ref}::".startswith(f"{key}::") for ref in used)
+            ):
                 raise unknown("key", key.replace("::", "#"), known)
         values = {key: _as_typed(self.parser.get_parsed_content(key)) for key in config if key in kind.model_fields}
         return kind.of({key: value for key, value in values.items() if value is not None})

@@ -20,7 +20,9 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.formatter.use_mathtext": False,
-    "axes.prop_cycle": matplotlib.cycler(color=[matplotlib.colormaps["tab20"]((2 * k + k // 10) % 20) for k in range(20)]),
+    "axes.prop_cycle": matplotlib.cycler(
+        color=[matplotlib.colormaps["tab20"]((2 * k + k // 10) % 20) for k in range(20)]
+    ),
 }
 
 
@@ -31,8 +33,18 @@ def chart(draw: Callable[[Axes], Mapping[str, Any]], x: str, y: str) -> str:
         axes = figure.add_axes((0.11, 0.14, 0.6, 0.82), xlabel=x, ylabel=y)
         if legend := draw(axes):
             names = [f" {name[:21]}" for name in legend][:16]  # a leading _ would hide an entry
-            axes.legend(list(legend.values())[:16], names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8, handlelength=1)
-        figure.savefig(text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+            axes.legend(
+                list(legend.values())[:16],
+                names,
+                loc="upper left",
+                bbox_to_anchor=(1, 1),
+                frameon=False,
+                fontsize=8,
+                handlelength=1,
+            )
+        figure.savefig(
+            text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
+        )
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
@@ -60,7 +72,9 @@ def roc(probabilities: np.ndarray, marks: np.ndarray, classes: Sequence[str]) ->
 def reliability(probabilities: np.ndarray, marks: np.ndarray, multi_label: bool) -> str:
     counted = marks >= 0 if multi_label else probabilities == probabilities.max(axis=1, keepdims=True)
     bins = int(np.clip(counted.sum() // 20, 2, 10))
-    right, stated = calibration_curve(marks[counted], probabilities[counted], pos_label=1, n_bins=bins, strategy="quantile")
+    right, stated = calibration_curve(
+        marks[counted], probabilities[counted], pos_label=1, n_bins=bins, strategy="quantile"
+    )
     return lines({"the model": (stated, right)}, "stated probability", "share that was right", "o", diagonal=True)
 
 
@@ -72,7 +86,9 @@ def similarity(cosines: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> st
         axes.invert_yaxis()
         for labels, axis, rule in ((columns, axes.xaxis, axes.axvline), (rows, axes.yaxis, axes.axhline)):
             names, starts, counts = np.unique(labels, return_index=True, return_counts=True)
-            axis.set_ticks(starts + counts / 2, [name[:8] for name in names], fontsize=7, rotation=0 if axis is axes.xaxis else 60)
+            axis.set_ticks(
+                starts + counts / 2, [name[:8] for name in names], fontsize=7, rotation=0 if axis is axes.xaxis else 60
+            )
             for start in starts[1:]:
                 rule(start, color="black", linewidth=0.5)
         return {}

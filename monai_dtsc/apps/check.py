@@ -25,7 +25,9 @@ CASES, VIEWS, COLUMNS, CAPTION = 18, 3, 3, 16
 def contact_sheet(cohort: Cohort, perturb: Any) -> Image.Image:
     """Training cases, with the classes taking turns. Each is followed by its views."""
     cases = cohort.side("train").sample(frac=1, random_state=0)
-    cases = cases.iloc[np.argsort(cases.groupby("label").cumcount().to_numpy(), kind="stable")[:CASES]].sort_values("label")
+    cases = cases.iloc[np.argsort(cases.groupby("label").cumcount().to_numpy(), kind="stable")[:CASES]].sort_values(
+        "label"
+    )
     batch = cohort.dataset(cases)[range(len(cases))]["image"]
     views = [batch, *(make_view(perturb, batch, seed) for seed in range(VIEWS))]
     width, height = (VIEWS + 1) * PREVIEW + CAPTION, PREVIEW + CAPTION + 6
@@ -42,11 +44,15 @@ def check(folder: str, bundle: str | None, sheet: Path, keys: dict[str, Any]) ->
     config = read_bundle(bundle)
     given = {key: value for key, value in config.items() if key in TrainSettings.model_fields and value is not None}
     if Path(folder).is_dir() and sheet.resolve().is_relative_to(Path(folder).resolve()):
-        raise InputError(f"{sheet} would lie inside {folder}, which is never written to. Choose another place with --sheet.")
+        raise InputError(
+            f"{sheet} would lie inside {folder}, which is never written to. Choose another place with --sheet."
+        )
     cohort = cohort_for(TrainSettings.of({**given, **keys, "dataset_dir": folder}))
     log.info(cohort.summary())
     perturb = ConfigParser(config).get_parsed_content("perturb") or default_perturbation()
     with atomic(sheet) as file:
         contact_sheet(cohort, perturb).save(file, "PNG")
-    log.info(f"Unreadable or missing: {cohort.left_out['note'].str.startswith('skipped').sum()}. Leaks: {'yes' if cohort.leaky else 'none found'}.")
+    log.info(
+        f"Unreadable or missing: {cohort.left_out['note'].str.startswith('skipped').sum()}. Leaks: {'yes' if cohort.leaky else 'none found'}."
+    )
     log.info(f"Cases and their views: {sheet}")

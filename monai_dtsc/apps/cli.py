@@ -42,8 +42,12 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--methods", help="such as dtsc,noteacher; supervised is always run")
     compare.add_argument("--label_fractions", help="such as 0.05,0.1")
     compare.add_argument("--seeds", help="default: 0,1,2")
-    compare.add_argument("--sweep", action="append", metavar="KEY=A,B", help="a key, or method_args#NAME, and its values")
-    compare.add_argument("--all_labels", action="store_true", default=None, help="add supervised training on all labels")
+    compare.add_argument(
+        "--sweep", action="append", metavar="KEY=A,B", help="a key, or method_args#NAME, and its values"
+    )
+    compare.add_argument(
+        "--all_labels", action="store_true", default=None, help="add supervised training on all labels"
+    )
     compare.add_argument("--metric", help="what the verdict rests on; default: auc")
     compare.add_argument("--test", action="store_true", help="score the test split, once all choices are made")
     compare.add_argument("--jobs", type=_count, help="runs at a time; default: one for each GPU, or one")
@@ -92,7 +96,9 @@ def _run(given: argparse.Namespace, keys: dict[str, Any]) -> None:
         from monai_dtsc.apps.scaffold import init_bundle
 
         init_bundle(given.name, folder := given.folder or Path(given.name))
-        print(f"Train with: python -m monai.bundle run training --config_file {folder / 'train.json'} --dataset_dir DATA")
+        print(
+            f"Train with: python -m monai.bundle run training --config_file {folder / 'train.json'} --dataset_dir DATA"
+        )
     elif given.command == "check":
         from monai_dtsc.apps.check import check
 
@@ -100,7 +106,10 @@ def _run(given: argparse.Namespace, keys: dict[str, Any]) -> None:
     elif given.command == "compare":
         from monai_dtsc.apps.study import compare, read_study
 
-        options = {name: getattr(given, name) for name in ("bundle", "methods", "label_fractions", "seeds", "sweep", "all_labels", "metric")}
+        options = {
+            name: getattr(given, name)
+            for name in ("bundle", "methods", "label_fractions", "seeds", "sweep", "all_labels", "metric")
+        }
         compare(read_study(given.study, options, keys), given.output_dir, given.test, given.jobs)
     elif given.command == "suggest":
         from monai_dtsc.apps.suggest import suggest

@@ -53,7 +53,9 @@ def _apply_temperature(network: nn.Module, temperature: float, image: torch.Tens
     return False
 
 
-def _calibrate(network: nn.Module, about: Description, cohort: Cohort, logits: torch.Tensor) -> tuple[torch.Tensor, list[str]]:
+def _calibrate(
+    network: nn.Module, about: Description, cohort: Cohort, logits: torch.Tensor
+) -> tuple[torch.Tensor, list[str]]:
     """Fill in `about`. Returns the validation logits as the model now gives them, and what could not be done."""
     cases, task = cohort.side("val", True), Task.of(cohort.multi_label)
     marks, notes = cohort.marks(cases), []
@@ -82,7 +84,9 @@ def _reference_sample(cohort: Cohort) -> pd.DataFrame:
     return cases.iloc[np.argsort(turns.to_numpy(), kind="stable")[:REFERENCE_CASES]]
 
 
-def score_test(model: Model, cohort: Cohort, settings: TrainSettings, folder: Path) -> tuple[dict[str, Any] | None, Output | None]:
+def score_test(
+    model: Model, cohort: Cohort, settings: TrainSettings, folder: Path
+) -> tuple[dict[str, Any] | None, Output | None]:
     """Writes predictions.csv."""
     cases, about = cohort.side("test"), model.description
     if cases.empty:
@@ -132,7 +136,9 @@ def conclude(
 
     scores: dict[str, Any] = {"val": None, "test": None}
     if "val" in outputs:
-        scores["val"] = score_cases(model.probabilities(outputs["val"].logits), cases["val"], about.classes, about.thresholds, settings)
+        scores["val"] = score_cases(
+            model.probabilities(outputs["val"].logits), cases["val"], about.classes, about.thresholds, settings
+        )
     if settings.score_test:
         scores["test"], tested = score_test(model, cohort, settings, folder)
         outputs |= {"test": tested} if tested else {}

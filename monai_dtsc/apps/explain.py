@@ -33,7 +33,9 @@ def grad_cam(network: nn.Module, case: Tensor, feature_layer: str | None) -> tup
     try:
         with torch.enable_grad(), FeatureTap(network, feature_layer) as tap:
             output = tap.read(network(case[None].clone().requires_grad_()))
-            slope = torch.autograd.grad(output.logits.max(), maps, allow_unused=True)[0] if len(convolutions) > 1 else None
+            slope = (
+                torch.autograd.grad(output.logits.max(), maps, allow_unused=True)[0] if len(convolutions) > 1 else None
+            )
     finally:
         for hook in hooks:
             hook.remove()
@@ -56,13 +58,24 @@ def explain(model: Model, references: References | None, case: Tensor, image: st
     output, heat = grad_cam(model.network, case.to(model.device), model.description.feature_layer)
     depth = int(heat.sum((0, 1, 2)).argmax()) if heat is not None and case.ndim == 4 else None
     flat, probabilities = flat_view(case, depth), model.probabilities(output.logits)[0]
-    card: dict[str, Any] = {"image": image, "label": label, "picture": picture_url(preview(flat)), "slice": depth, "similar": []}
+    card: dict[str, Any] = {
+        "image": image,
+        "label": label,
+        "picture": picture_url(preview(flat)),
+        "slice": depth,
+        "similar": [],
+    }
     card |= {"said": model.description.classes[probabilities.argmax()], "probability": float(probabilities.max())}
     card["heat"] = None if heat is None else picture_url(preview(_overlay(flat, flat_view(heat, depth))))
     if references:
         cosines, places = references.nearest(output.features, SIMILAR + 1)
         card["similar"] = [
-            {"image": references.images[k], "label": references.labels[k], "cosine": cosine, "picture": picture_url(references.previews[k])}
+            {
+                "image": references.images[k],
+                "label": references.labels[k],
+                "cosine": cosine,
+                "picture": picture_url(references.previews[k]),
+            }
             for cosine, k in zip(cosines[0].tolist(), places[0].tolist(), strict=True)
             if references.images[k] != image or cosine < 0.9999
         ][:SIMILAR]
@@ -71,5 +84,8 @@ def explain(model: Model, references: References | None, case: Tensor, image: st
 
 def write_explanations(path: Path, model: Model, dataset: Any, table: pd.DataFrame) -> None:
     references = References.load(model.folder)
-    cards = [explain(model, references, dataset[index]["image"], row["image"], row["label"]) for index, row in table.iterrows()]
+    cards = [
+        explain(model, references, dataset[index]["image"], row["image"], row["label"])
+        for index, row in table.iterrows()
+    ]
     write_page(path, "explanations.html", cards=cards, has_references=references is not None, about=model.description)

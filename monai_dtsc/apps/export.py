@@ -24,7 +24,16 @@ from monai_dtsc.storage import read_versioned
 
 log = logging.getLogger(__name__)
 TOLERANCE = 1e-4
-_SCHEDULE = ("labeled_batch", "unlabeled_batch", "learning_rate", "weight_decay", "cosine", "balance", "validations")
+_SCHEDULE = (
+    "labeled_batch",
+    "unlabeled_batch",
+    "learning_rate",
+    "weight_decay",
+    "cosine",
+    "balance",
+    "validations",
+    "method_defaults",
+)
 
 
 class _Logits(nn.Module):
@@ -41,15 +50,32 @@ def _as_text(name: str) -> str:
     return re.sub(r"([@%])(?=#|::)", r"\1 ", f"'{name}'" if name.startswith(("$", "@", "%")) else name)
 
 
-def _metadata(model: Model, name: str, metrics: dict[str, Any], scores: dict[str, Any] | None, data_source: str, authors: str) -> dict[str, Any]:
+def _metadata(
+    model: Model, name: str, metrics: dict[str, Any], scores: dict[str, Any] | None, data_source: str, authors: str
+) -> dict[str, Any]:
     about, preprocess = model.description, model.preprocess
     kind = f"{len(preprocess.size)}D medical images"
-    description = f"A classifier of {kind} into {len(about.classes)} classes, trained with the method {metrics['method']}."
-    description += " Trained on generated demonstration data." * about.demonstration + " Its split was LEAKY." * about.leaky
+    description = (
+        f"A classifier of {kind} into {len(about.classes)} classes, trained with the method {metrics['method']}."
+    )
+    description += (
+        " Trained on generated demonstration data." * about.demonstration + " Its split was LEAKY." * about.leaky
+    )
     common = {"dtype": "float32", "is_patch_data": False}
     image = {"type": "image", "format": "magnitude", "modality": "n/a", "num_channels": preprocess.channels, **common}
-    image |= {"spatial_shape": list(preprocess.size), "value_range": [0, 1], "channel_def": {str(k): f"channel {k}" for k in range(preprocess.channels)}}
-    pred = {"type": "logits", "format": "classification", "num_channels": len(about.classes), "spatial_shape": [], "value_range": [], **common}
+    image |= {
+        "spatial_shape": list(preprocess.size),
+        "value_range": [0, 1],
+        "channel_def": {str(k): f"channel {k}" for k in range(preprocess.channels)},
+    }
+    pred = {
+        "type": "logits",
+        "format": "classification",
+        "num_channels": len(about.classes),
+        "spatial_shape": [],
+        "value_range": [],
+        **common,
+    }
     pred["channel_def"] = {str(k): _as_text(name) for k, name in enumerate(about.classes)}
     return metadata("Medical image classification", description, kind) | {
         "name": _as_text(name),
@@ -58,7 +84,9 @@ def _metadata(model: Model, name: str, metrics: dict[str, Any], scores: dict[str
         "monai_version": version("monai"),
         "pytorch_version": version("torch"),
         "numpy_version": version("numpy"),
-        "required_packages_version": {package: version(package) for package in ("monai-dtsc", "pytorch-ignite", "timm")},
+        "required_packages_version": {
+            package: version(package) for package in ("monai-dtsc", "pytorch-ignite", "timm")
+        },
         "supported_apps": {},
         "data_source": _as_text(data_source),
         "image_classes": f"{preprocess.channels} channel(s), with intensities from 0 to 1",
@@ -75,10 +103,27 @@ def _configs(model: Model, record: dict[str, Any]) -> dict[str, Any]:
     """Built from the template and not from the run's own config, which may hold paths and names."""
     about, settings = model.description, record["settings"]
     train, inference = json.loads(template("train.json")), json.loads(template("inference.json"))
-    preset = {key: settings[key] for key in _SCHEDULE} | {"max_steps": record["steps"], "image_size": list(model.preprocess.size)}
-    train |= {"method": settings["method"], "method_args": record["parts"].get("method_args", {}), "perturb": record["parts"].get("perturb")}
-    train |= {"preset": "finetune", "presets": {"finetune": preset}, "weights": "@bundle_root", "network_def": about.network}
-    train |= {"window": model.preprocess.window or "none", "channel": model.preprocess.channel}
+    preset = {key: settings[key] for key in _SCHEDULE} | {
+        "max_steps": record["steps"],
+        "image_size": list(model.preprocess.size),
+    }
+    train |= {
+        "method": settings["method"],
+        "method_args": record["parts"].get("method_args", {}),
+        "perturb": record["parts"].get("perturb"),
+    }
+    train |= {
+        "preset": "finetune",
+        "presets": {"finetune": preset},
+        "weights": "@bundle_root",
+        "network_def": about.network,
+    }
+    train |= {
+        "window": model.preprocess.window or "none",
+        "channel": model.preprocess.channel,
+        "keep_slices": model.preprocess.keep_slices,
+    }
+    train |= {"channels": model.preprocess.channels, "demo": "brain" if len(model.preprocess.size) == 3 else "chest"}
     return {"configs/train.json": train, "configs/inference.json": inference | {"network_def": about.network}}
 
 
@@ -97,14 +142,24 @@ def _write_graphs(model: Model, folder: Path) -> None:
         traced.save(folder / "model.ts")
         _strip_source_records(folder / "model.ts")
         shapes = {"image": {0: torch.export.Dim("batch")}}
-        program: Any = torch.onnx.export(network, (example,), input_names=["image"], output_names=["pred"], dynamic_shapes=shapes, dynamo=True, verbose=False)
+        program: Any = torch.onnx.export(
+            network,
+            (example,),
+            input_names=["image"],
+            output_names=["pred"],
+            dynamic_shapes=shapes,
+            dynamo=True,
+            verbose=False,
+        )
         graph = program.model_proto
         for holder in (graph, graph.graph, *graph.graph.node, *graph.graph.value_info, *graph.graph.initializer):
             del holder.metadata_props[:]  # stack traces, with local paths
         onnx.save(graph, folder / "model.onnx")
         results = {
             "TorchScript": torch.jit.load(folder / "model.ts")(other),
-            "ONNX": torch.from_numpy(onnxruntime.InferenceSession(folder / "model.onnx").run(None, {"image": other.numpy()})[0]),
+            "ONNX": torch.from_numpy(
+                onnxruntime.InferenceSession(folder / "model.onnx").run(None, {"image": other.numpy()})[0]
+            ),
         }
     for name, logits in results.items():
         gap = np.abs(model.probabilities(logits) - model.probabilities(network(other))).max()
@@ -128,7 +183,10 @@ def export(run: Path, out: Path, authors: str, data_source: str | None) -> None:
     side = "test" if metrics["test"] else "val"
     name = out.resolve().name
     with new_folder(out) as draft:
-        files = _configs(model, record) | {"configs/logging.conf": template("logging.conf"), "LICENSE": template("LICENSE")}
+        files = _configs(model, record) | {
+            "configs/logging.conf": template("logging.conf"),
+            "LICENSE": template("LICENSE"),
+        }
         files["configs/metadata.json"] = _metadata(model, name, metrics, metrics[side], data_source, authors)
         write_files(draft, files)
         for folder in ("models", "docs"):

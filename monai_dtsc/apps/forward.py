@@ -20,7 +20,9 @@ def batch_size_for(shape: Iterable[int], device: torch.device) -> int:
     return int(np.clip(BATCH_VALUES * (1 if device.type == "cpu" else 16) // np.prod(list(shape)), 1, 64))
 
 
-def make_evaluator(network: nn.Module, batches: Any, device: torch.device, bf16: bool = False, count: int | None = None) -> SupervisedEvaluator:
+def make_evaluator(
+    network: nn.Module, batches: Any, device: torch.device, bf16: bool = False, count: int | None = None
+) -> SupervisedEvaluator:
     return SupervisedEvaluator(device, batches, network, count, inferer=AutocastInferer(bf16), decollate=False)
 
 

@@ -35,8 +35,10 @@ class NewCases(Dataset):
     """Cases read straight from their files: nothing is cached. `loader` notes which could not be read."""
 
     def __init__(self, model: Model, settings: InferenceSettings) -> None:
+        self.preprocess, self.sources = model.preprocess, []
+        self.batch_size = batch_size_for(self.preprocess.size, model.device)
         if not settings.dataset_dir and not settings.labels:
-            raise InputError("Give --dataset_dir: a file, a folder or a table of the cases to predict on.")
+            return  # MONAI's checks build a bundle without data
         given = {key: getattr(settings, key) for key in settings.model_fields_set}
         about = model.description
         self.settings = settings.of({**about.reading, **given, "multi_label": model.task.multi_label})
@@ -45,8 +47,7 @@ class NewCases(Dataset):
         if self.catalog.origin.startswith("class folders") and not self.cases["label"].isin(about.classes).any():
             self.cases["label"] = ""  # the folders are something other than classes
         check_scoring(self.cases, self.settings)
-        self.preprocess, self.sources = model.preprocess, list(self.cases["sources"])
-        self.batch_size = batch_size_for(self.preprocess.size, model.device)
+        self.sources = list(self.cases["sources"])
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -57,7 +58,11 @@ class NewCases(Dataset):
     def _read(self, index: int) -> tuple[np.ndarray | None, str, bool]:
         try:
             scan = load_case(self.sources[index], self.preprocess.channel)
-            return self.preprocess.compact(scan), "", self.preprocess.channels == 1 and colorfulness(scan) > 2 * COLORFUL
+            return (
+                self.preprocess.compact(scan),
+                "",
+                self.preprocess.channels == 1 and colorfulness(scan) > 2 * COLORFUL,
+            )
         except Exception as error:  # decoders raise every kind
             return None, reason_for(error), False
 
@@ -76,7 +81,9 @@ class _Batches:
         source, batch = self.source, []
         blank = torch.zeros(source.preprocess.channels, *source.preprocess.size)
         chunk = 64 if len(source.preprocess.size) == 2 else 4
-        for index, (pixels, problem, foreign) in enumerate(parallel_map(source._read, range(len(source)), source.settings.workers, "Predicting", chunk)):
+        for index, (pixels, problem, foreign) in enumerate(
+            parallel_map(source._read, range(len(source)), source.settings.workers, "Predicting", chunk)
+        ):
             if problem or foreign:
                 source.cases.loc[index, ["problem", "foreign"]] = source.cases.at[index, "problem"] or problem, foreign
             batch.append(blank if pixels is None else to_unit(pixels))
@@ -86,11 +93,15 @@ class _Batches:
 
 
 def _predict(model: Model, dataset: NewCases, evaluator: SupervisedEvaluator) -> pd.DataFrame:
+    if not len(dataset):
+        raise InputError("Give --dataset_dir: a file, a folder or a table of the cases to predict on.")
     output, cases = collect(evaluator, model.description.feature_layer), dataset.cases
     bad = cases["problem"] != ""
     table = model.table(cases, output, cases["foreign"].to_numpy(bool))[~bad].assign(error="")
     failed = cases.loc[bad, ["image", "patient", "label"]].assign(error=cases["problem"][bad])
-    missing = pd.DataFrame(dataset.catalog.missing, range(len(cases), len(cases) + len(dataset.catalog.missing)), ["image", "error"])
+    missing = pd.DataFrame(
+        dataset.catalog.missing, range(len(cases), len(cases) + len(dataset.catalog.missing)), ["image", "error"]
+    )
     return pd.concat([table, *(rows.assign(review=True) for rows in (failed, missing) if len(rows))]).sort_index()
 
 
@@ -113,7 +124,9 @@ class InferenceJob:
             self.folder = Path(self.settings.output_dir or "predictions")
             refuse_inside(self.folder, self.settings.dataset_dir)
             if (self.folder / "run.json").exists():
-                raise InputError(f"output_dir {self.folder} is a training run's folder, which is never overwritten. Choose another.")
+                raise InputError(
+                    f"output_dir {self.folder} is a training run's folder, which is never overwritten. Choose another."
+                )
             self._dataset = NewCases(self.model, self.settings)
         return self._dataset
 
@@ -124,29 +137,41 @@ class InferenceJob:
             (self.folder / name).unlink(missing_ok=True)
         write_table(self.folder / "predictions.csv", table)
         good = table[table["error"] == ""]
-        log.info(f"Wrote {self.folder / 'predictions.csv'}: {len(good)} cases, of which {good['review'].sum()} should go to a person.")
+        log.info(
+            f"Wrote {self.folder / 'predictions.csv'}: {len(good)} cases, of which {good['review'].sum()} should go to a person."
+        )
         self._score(good)
         if self.settings.explain:
             from monai_dtsc.apps.explain import write_explanations
 
-            write_explanations(self.folder / "explanations.html", self.model, self.dataset, good.head(self.settings.explain))
+            write_explanations(
+                self.folder / "explanations.html", self.model, self.dataset, good.head(self.settings.explain)
+            )
         failed = table[table["error"] != ""]
         if len(failed):
             first = f"{failed['image'].iloc[0]}: {failed['error'].iloc[0]}"
-            raise RunError(f"{len(failed)} of the cases have no prediction, such as {first}. See the column error in predictions.csv.")
+            raise RunError(
+                f"{len(failed)} of the cases have no prediction, such as {first}. See the column error in predictions.csv."
+            )
 
     def _score(self, good: pd.DataFrame) -> None:
         about, cases = self.model.description, self.dataset.cases.loc[good.index]
-        cases = cases.assign(group=("patient " + cases["patient"].str.casefold()).where(cases["patient"] != "", cases["image"]))
+        cases = cases.assign(
+            group=("patient " + cases["patient"].str.casefold()).where(cases["patient"] != "", cases["image"])
+        )
         probabilities = good[[f"p_{name}" for name in about.classes]].to_numpy(float)
         scores = score_cases(probabilities, cases, about.classes, about.thresholds, self.settings)
         notes = ["The model was trained on generated demonstration data."] * about.demonstration
         notes += ["LEAKY: the model's own split shared patients or images between its sides."] * about.leaky
         if others := set(classes_in(cases["label"], self.model.task.multi_label)) - set(about.classes):
-            notes.append(f"The model has no class {some(sorted(others))}, so those labels are not scored. Rename them with the key classes.")
+            notes.append(
+                f"The model has no class {some(sorted(others))}, so those labels are not scored. Rename them with the key classes."
+            )
         if scores:
             notes += self._seen(cases["image"]) + cautions("These cases", scores)
-            notes += ["Some cases have no patient id, so the intervals may be too narrow."] * bool((cases["patient"] == "").any())
+            notes += ["Some cases have no patient id, so the intervals may be too narrow."] * bool(
+                (cases["patient"] == "").any()
+            )
             flags = {"demonstration": about.demonstration, "leaky": about.leaky, "warnings": notes}
             write_json(self.folder / "metrics.json", {"format": FORMAT, "test": scores, **flags})
             log.info(headline("Scores", scores))
@@ -157,4 +182,6 @@ class InferenceJob:
         path = self.model.folder / "split.csv"
         split = read_table(path, {"image"}) if path.exists() else None
         seen = 0 if split is None else split["image"][split["split"].isin(["train", "val"])].isin(images).sum()
-        return [f"{seen} cases are named like training or validation cases. If they are those, the scores are too high."] * bool(seen)
+        return [
+            f"{seen} cases are named like training or validation cases. If they are those, the scores are too high."
+        ] * bool(seen)

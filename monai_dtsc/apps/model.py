@@ -78,14 +78,18 @@ class Model:
         """A row of predictions.csv for each case. `foreign` marks cases known to be unlike training."""
         about, probabilities = self.description, self.probabilities(output.logits)
         names, said = np.array(about.classes, object), decide(probabilities, about.thresholds)
-        table = pd.DataFrame({"image": cases["image"], "prediction": ["|".join(names[row]) or NO_FINDING for row in said]})
+        table = pd.DataFrame(
+            {"image": cases["image"], "prediction": ["|".join(names[row]) or NO_FINDING for row in said]}
+        )
         table = table.join(pd.DataFrame(probabilities, cases.index, [f"p_{name}" for name in names]))
         table = table.assign(patient=cases["patient"], label=cases["label"])
         if about.conformal_level is None:
             possible = np.ones_like(said)
         else:
             level = about.conformal_level
-            possible = said | (probabilities >= level if self.task.multi_label else conformal_sets(probabilities, level))
+            possible = said | (
+                probabilities >= level if self.task.multi_label else conformal_sets(probabilities, level)
+            )
         table["possible"] = ["|".join(names[row]) for row in possible]
         table["uncertain"] = (possible != said).any(axis=1)
         table["unlike_training"] = (self.novelty.distance(output.features) > self.novelty.limit).numpy() | foreign
@@ -114,7 +118,9 @@ def load_model(place: str | Path, device: str | None = None) -> Model:
     """From a finished run's folder or an exported bundle. Nothing is downloaded."""
     folder = _files_folder(place)
     if folder is None:
-        raise InputError(f"{place} holds no trained model. Set model_dir to a finished run's folder, or an exported bundle.")
+        raise InputError(
+            f"{place} holds no trained model. Set model_dir to a finished run's folder, or an exported bundle."
+        )
     stored = read_versioned(folder / "model.json")
     description = Description(**{key: value for key, value in stored.items() if key != "format"})
     network: Any = ConfigComponent(description.network).instantiate()
@@ -134,4 +140,6 @@ def start_from(network: nn.Module, place: str, classes: list[str]) -> None:
     try:
         network.load_state_dict(weights)
     except RuntimeError as error:
-        raise InputError(f"weights: {place} does not fit this network. It is for {json.dumps(before['network'])}.") from error
+        raise InputError(
+            f"weights: {place} does not fit this network. It is for {json.dumps(before['network'])}."
+        ) from error

@@ -31,4 +31,7 @@ def add_test_scores(folder: Path) -> None:
             scores, _ = score_test(load_model(folder), *reopen(folder), folder)
             if scores is None:
                 raise InputError(f"The run in {folder} has no labelled test case.")
-            write_json(folder / "metrics.json", metrics | {"test": scores, "warnings": metrics["warnings"] + cautions("Test", scores)})
+            write_json(
+                folder / "metrics.json",
+                metrics | {"test": scores, "warnings": metrics["warnings"] + cautions("Test", scores)},
+            )

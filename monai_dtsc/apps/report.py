@@ -22,7 +22,19 @@ from monai_dtsc.storage import FORMAT, read_versioned, write_json
 
 CARDS, MATRIX, DOTS, DOUBTFUL = 5, 40, 800, 0.2
 # Paths and patterns can name patients or sites.
-PRIVATE_KEYS = {"dataset_dir", "labels", "more_labels", "output_dir", "cache_dir", "weights", "include", "exclude", "patient_pattern", "label_pattern", "sequences"}
+PRIVATE_KEYS = {
+    "dataset_dir",
+    "labels",
+    "more_labels",
+    "output_dir",
+    "cache_dir",
+    "weights",
+    "include",
+    "exclude",
+    "patient_pattern",
+    "label_pattern",
+    "sequences",
+}
 
 
 def _in_turn(labels: np.ndarray) -> np.ndarray:
@@ -38,7 +50,9 @@ def _main_labels(cohort: Cohort, cases: pd.DataFrame) -> np.ndarray:
     return labels.to_numpy(str)
 
 
-def _feature_charts(cohort: Cohort, cases: dict[str, pd.DataFrame], outputs: dict[str, Output], side: str | None) -> dict[str, str]:
+def _feature_charts(
+    cohort: Cohort, cases: dict[str, pd.DataFrame], outputs: dict[str, Output], side: str | None
+) -> dict[str, str]:
     features, labels = F.normalize(outputs["train"].features), _main_labels(cohort, cases["train"])
     shown = np.random.default_rng(0).permutation(len(labels))[:DOTS]
     made = {"scatter": charts.scatter(features[shown].numpy(), labels[shown])}
@@ -50,14 +64,18 @@ def _feature_charts(cohort: Cohort, cases: dict[str, pd.DataFrame], outputs: dic
     return made
 
 
-def _cards(model: Model, cohort: Cohort, references: References, cases: pd.DataFrame, logits: torch.Tensor, limit: float) -> list[dict[str, Any]]:
+def _cards(
+    model: Model, cohort: Cohort, references: References, cases: pd.DataFrame, logits: torch.Tensor, limit: float
+) -> list[dict[str, Any]]:
     """The cases that the model gets wrong most firmly, while it gives their label less than `limit`."""
     probabilities, marks = model.probabilities(logits), cohort.marks(cases)
     wrong = (decide(probabilities, model.description.thresholds) != marks) & (marks >= 0)
     belief = np.where(wrong, np.where(marks == 1, probabilities, 1 - probabilities), np.inf).min(axis=1)
     chosen = [place for place in np.argsort(belief)[:CARDS] if belief[place] < limit]
     dataset = cohort.dataset(cases)
-    return [explain(model, references, dataset[place]["image"], *cases[["image", "label"]].iloc[place]) for place in chosen]
+    return [
+        explain(model, references, dataset[place]["image"], *cases[["image", "label"]].iloc[place]) for place in chosen
+    ]
 
 
 def write_report(
@@ -73,7 +91,9 @@ def write_report(
     """`cases` and `outputs` are by side; those of "train" are a sample."""
     side = next((side for side in ("test", "val") if metrics[side]), None)
     history = record["history"]
-    losses = [(row["step"], {name: value for name, value in row.items() if name != "step"}) for row in history["losses"]]
+    losses = [
+        (row["step"], {name: value for name, value in row.items() if name != "step"}) for row in history["losses"]
+    ]
     drawn = {"losses": charts.by_step(losses, "weighted loss term")}
     for name, y in (("auc", "validation AUC"), ("disagreements", "cases decided unlike the student")):
         if any(row[name] for row in history["validation"]):
@@ -81,7 +101,10 @@ def write_report(
     mistakes = []
     if side:
         labeled = torch.tensor((cases[side]["label"] != "").tolist())
-        cases, outputs = cases | {side: cases[side][labeled.numpy()]}, outputs | {side: Output(*(part[labeled] for part in outputs[side]))}
+        cases, outputs = (
+            cases | {side: cases[side][labeled.numpy()]},
+            outputs | {side: Output(*(part[labeled] for part in outputs[side]))},
+        )
         probabilities, marks = model.probabilities(outputs[side].logits), cohort.marks(cases[side])
         drawn["roc"] = charts.roc(probabilities, marks, cohort.classes)
         drawn["reliability"] = charts.reliability(probabilities, marks, cohort.multi_label)
@@ -89,7 +112,9 @@ def write_report(
     drawn |= _feature_charts(cohort, cases, outputs, side)
     others = [name for name in ("train", "val") if name in outputs and name != side]
     logits = torch.cat([outputs[name].logits for name in others])
-    settings = {key: value for key, value in record["settings"].items() if key != "presets" and value not in (None, [], {})}
+    settings = {
+        key: value for key, value in record["settings"].items() if key != "presets" and value not in (None, [], {})
+    }
     content = {
         "format": FORMAT,
         "metrics": metrics,
@@ -102,11 +127,15 @@ def write_report(
         "private": {
             "settings": {key: value for key, value in settings.items() if key in PRIVATE_KEYS},
             "mistakes": mistakes,
-            "doubtful": _cards(model, cohort, references, pd.concat([cases[name] for name in others]), logits, DOUBTFUL),
+            "doubtful": _cards(
+                model, cohort, references, pd.concat([cases[name] for name in others]), logits, DOUBTFUL
+            ),
         },
     }
     write_json(folder / "report.json", content)
-    write_page(folder / "report.html", "report.html", **content | ({"private": None} if settings["shareable_report"] else {}))
+    write_page(
+        folder / "report.html", "report.html", **content | ({"private": None} if settings["shareable_report"] else {})
+    )
 
 
 def share_report(run: Path, out: Path) -> None:

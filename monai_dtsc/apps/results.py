@@ -23,7 +23,9 @@ def _column(cases: pd.DataFrame, name: str) -> pd.Series:
 def check_scoring(cases: pd.DataFrame, settings: ScoreSettings) -> None:
     for name in settings.breakdown:
         if (count := _column(cases, name).nunique()) > MAX_PARTS:
-            raise InputError(f"breakdown: column {name} has {count} values, and the limit is {MAX_PARTS}. Group them first.")
+            raise InputError(
+                f"breakdown: column {name} has {count} values, and the limit is {MAX_PARTS}. Group them first."
+            )
 
 
 def score_cases(
@@ -46,7 +48,9 @@ def score_cases(
     result = part(labeled) | {"scored_by": settings.score_by}
     for name in settings.breakdown:
         values = _column(cases, name).to_numpy()
-        result.setdefault("by", {})[name] = {value: part(labeled & (values == value)) for value in sorted(set(values[labeled]))}
+        result.setdefault("by", {})[name] = {
+            value: part(labeled & (values == value)) for value in sorted(set(values[labeled]))
+        }
     return result
 
 
@@ -60,7 +64,10 @@ def with_interval(scores: dict[str, Any], name: str) -> str:
 def headline(title: str, scores: dict[str, Any]) -> str:
     names = {"accuracy": "accuracy", "auc": "AUC", "precision": "precision", "recall": "recall", "f1": "F1"}
     line = ", ".join(f"{text} {with_interval(scores, name)}" for name, text in names.items())
-    each = ", ".join(f"{name} {'undefined' if row['auc'] is None else format(row['auc'], '.3f')}" for name, row in scores["per_class"].items())
+    each = ", ".join(
+        f"{name} {'undefined' if row['auc'] is None else format(row['auc'], '.3f')}"
+        for name, row in scores["per_class"].items()
+    )
     return f"{title}, {scores['cases']} cases (95% intervals): {line}.\n  AUC by class: {each}."
 
 
@@ -68,7 +75,9 @@ def cautions(title: str, scores: dict[str, Any]) -> list[str]:
     """What a reader of these scores must not miss."""
     notes = []
     if scores["undefined"]:
-        notes.append(f"{title}: AUC is undefined for {', '.join(scores['undefined'])}, so the means are over the other classes.")
+        notes.append(
+            f"{title}: AUC is undefined for {', '.join(scores['undefined'])}, so the means are over the other classes."
+        )
     confusion = np.array(scores.get("confusion", [[]]))
     if confusion.any(axis=0).sum() == 1 < confusion.any(axis=1).sum():
         name = list(scores["per_class"])[confusion.sum(axis=0).argmax()]

@@ -13,8 +13,27 @@ from monai_dtsc.errors import InputError, some
 from monai_dtsc.storage import FORMAT, read_versioned, write_json
 
 # These change how or where a run is made, and not its result. The data itself is compared case by case.
-FREE_KEYS = {"output_dir", "dataset_dir", "labels", "more_labels", "cache_dir", "workers", "device", "checkpoint_minutes", "presets"}
-_OUTPUTS = ("split.csv", "metrics.json", "predictions.csv", "model.pt", "model.json", "checkpoint.pt", "report.html", "log.txt")
+FREE_KEYS = {
+    "output_dir",
+    "dataset_dir",
+    "labels",
+    "more_labels",
+    "cache_dir",
+    "workers",
+    "device",
+    "checkpoint_minutes",
+    "presets",
+}
+_OUTPUTS = (
+    "split.csv",
+    "metrics.json",
+    "predictions.csv",
+    "model.pt",
+    "model.json",
+    "checkpoint.pt",
+    "report.html",
+    "log.txt",
+)
 
 
 @contextmanager
@@ -39,9 +58,13 @@ def refuse_inside(output: Path, data: str | None) -> None:
 
 
 def differences(before: Any, now: Any, place: str = "") -> list[str]:
+    if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        before, now = dict(enumerate(before)), dict(enumerate(now))
     if isinstance(before, dict) and isinstance(now, dict):
         keys = dict.fromkeys([*before, *now])
-        return [line for key in keys for line in differences(before.get(key), now.get(key), f"{place}#{key}".lstrip("#"))]
+        return [
+            line for key in keys for line in differences(before.get(key), now.get(key), f"{place}#{key}".lstrip("#"))
+        ]
     return [] if before == now else [f"{place} was {before!r} and is now {now!r}"]
 
 
@@ -57,7 +80,10 @@ def read_record(folder: Path, finished: bool = True) -> dict[str, Any]:
 def changed_cases(folder: Path, split: pd.DataFrame) -> list[str]:
     """The cases whose pixels, label or side are not what split.csv records."""
     tables = (read_table(folder / "split.csv", {"image"}), split)
-    before, now = (set(zip(table["image"].str.normalize("NFC").str.strip(), table["split"], table["checksum"], strict=True)) for table in tables)
+    before, now = (
+        set(zip(table["image"].str.normalize("NFC").str.strip(), table["split"], table["checksum"], strict=True))
+        for table in tables
+    )
     altered = {image for image, _ in {(i, c) for i, _, c in before} ^ {(i, c) for i, _, c in now}}
     return sorted(altered or {image for image, *_ in before ^ now})
 
@@ -74,7 +100,9 @@ def claim(folder: Path, record: Mapping[str, Any], split: pd.DataFrame) -> dict[
                 changes = [f"these cases were added, removed, changed or relabelled: {some(cases)}"]
             if changes:
                 state = "a finished run, which is never overwritten" if stored["finished"] else "an unfinished run"
-                raise InputError(f"{folder} holds {state}, and {some(changes, 4)}. Undo that, or choose another output_dir.")
+                raise InputError(
+                    f"{folder} holds {state}, and {some(changes, 4)}. Undo that, or choose another output_dir."
+                )
             return stored
     elif taken := [name for name in _OUTPUTS if (folder / name).exists()]:
         raise InputError(f"{folder} holds {some(taken)} from something else. Choose another output_dir.")

@@ -30,7 +30,11 @@ def config_text(value: Any, indent: str = "") -> str:
     flat, inner = json.dumps(value), indent + "  "
     if not isinstance(value, dict | list) or (indent and len(flat) + len(inner) < _WIDTH - 16):
         return flat
-    pairs = [(f"{json.dumps(key)}: ", item) for key, item in value.items()] if isinstance(value, dict) else [("", item) for item in value]
+    pairs = (
+        [(f"{json.dumps(key)}: ", item) for key, item in value.items()]
+        if isinstance(value, dict)
+        else [("", item) for item in value]
+    )
     lines: list[str] = []
     for entry in (name + config_text(item, inner) for name, item in pairs):
         if indent and lines and "{" not in entry + lines[-1] and len(inner + lines[-1] + entry) < _WIDTH - 3:
@@ -57,7 +61,9 @@ def metadata(task: str, description: str, modality: str) -> dict[str, Any]:
         "copyright": "Copyright (c) monai-dtsc contributors",
         "intended_use": "Research only. This is not a medical device.",
         "data_type": modality,
-        "references": ["Zhang et al., Judge Like a Real Doctor: Dual Teacher Sample Consistency Framework for Semi-supervised Medical Image Classification"],
+        "references": [
+            "Zhang et al., Judge Like a Real Doctor: Dual Teacher Sample Consistency Framework for Semi-supervised Medical Image Classification"
+        ],
     }
 
 
@@ -97,7 +103,7 @@ def read_bundle(bundle: str | None) -> dict[str, Any]:
     for preset, values in train["presets"].items():
         values.update(spec.get(preset, {}))
     transforms = [{"_target_": f"monai_dtsc.transforms.{kind}", **values} for kind, values in spec["perturb"].items()]
-    return train | {"perturb": {"_target_": "Compose", "transforms": transforms}}
+    return train | {"perturb": {"_target_": spec.get("compose", "Compose"), "transforms": transforms}}
 
 
 def config_file(bundle: str) -> Path:

@@ -35,12 +35,13 @@ class TrainSettings(DataSettings, ScoreSettings):
     output_dir: Location | None = None
     method: str = "dtsc"
     method_args: dict[str, Any] = {}
+    method_defaults: dict[str, dict[str, Any]] = {}
     preset: str | None = None
     presets: dict[str, dict[str, Any]] = {}
     demo: Literal["brain", "chest", "skin"] | None = None
 
     backbone: str = "resnet18"
-    volumes: Literal["inflate", "slices"] = "inflate"
+    volumes: Literal["inflate", "slices"] = "slices"
     pretrained: bool = True
     weights: Location | None = None
     image_size: Annotated[int, Field(ge=8, le=4096)] | list[Annotated[int, Field(ge=2, le=4096)]] = 96
@@ -77,7 +78,12 @@ class TrainSettings(DataSettings, ScoreSettings):
         values |= values.pop("3d", {}) if dims == 3 else {}
         values.pop("3d", None)
         if self.is_demo and not self.preset:
-            values |= {"backbone": "small", "image_size": 64 if dims == 2 else 32, "max_steps": 300, "learning_rate": 3e-3}
+            values |= {
+                "backbone": "small",
+                "image_size": 64 if dims == 2 else 32,
+                "max_steps": 300,
+                "learning_rate": 3e-3,
+            }
             values |= {"labeled_batch": 8, "unlabeled_batch": 16, "validations": 5}
         if self.max_epochs or self.max_steps or self.max_minutes:
             values |= {"max_epochs": None, "max_steps": None}

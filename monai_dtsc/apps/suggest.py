@@ -24,7 +24,9 @@ def choose(doubt: np.ndarray, features: np.ndarray, patients: np.ndarray, count:
     turn = pd.Series(patients[order]).groupby(patients[order]).cumcount().to_numpy()
     order = order[np.argsort(turn, kind="stable")][: max(count, min(SHORTLIST * count, (turn == 0).sum()))]
     if len(order) > count:
-        clusters = MiniBatchKMeans(count, n_init=1, random_state=0).fit(features[order], sample_weight=doubt[order] + 1e-6)
+        clusters = MiniBatchKMeans(count, n_init=1, random_state=0).fit(
+            features[order], sample_weight=doubt[order] + 1e-6
+        )
         distances = np.linalg.norm(features[order] - clusters.cluster_centers_[clusters.labels_], axis=1)
         rank = pd.Series(distances).groupby(clusters.labels_).rank(method="first").to_numpy()
         order = order[np.argsort(rank, kind="stable")[:count]]
@@ -43,7 +45,11 @@ def suggest(run: Path, count: int, out: Path | None, dataset_dir: str | None) ->
     likeliest = model.task.choices(output.logits).exp().topk(2, dim=2).values
     doubt = (1 - (likeliest[..., 0] - likeliest[..., 1])).mean(dim=1).numpy()
     chosen = choose(doubt, F.normalize(output.features).numpy(), cases["group"].to_numpy(), count)
-    table = cases.iloc[chosen].assign(doubt=doubt[chosen].round(3))  # without the model's guess, which would sway the reader
+    table = cases.iloc[chosen].assign(
+        doubt=doubt[chosen].round(3)
+    )  # without the model's guess, which would sway the reader
     write_table(out, table[["image", "label", "patient", "doubt"]])
-    log.info(f"Wrote {len(table)} cases to {out}. Fill in the column label, and add --more_labels {out} to the run's command.")
+    log.info(
+        f"Wrote {len(table)} cases to {out}. Fill in the column label, and add --more_labels {out} to the run's command."
+    )
     return out

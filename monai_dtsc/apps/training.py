@@ -36,7 +36,7 @@ from monai_dtsc.handlers.selection import SelectionHandler
 from monai_dtsc.handlers.training_log import TrainingLogHandler
 from monai_dtsc.losses import Task
 from monai_dtsc.methods.registry import find_method
-from monai_dtsc.networks import Classifier, has_bf16, logits_of, to_channels_last, unwrap
+from monai_dtsc.networks import Classifier, bf16_is_sound, has_bf16, logits_of, to_channels_last, unwrap
 from monai_dtsc.seeds import derive_seed
 from monai_dtsc.storage import write_json
 
@@ -78,7 +78,9 @@ class TrainingJob:
         find_method(given.method, given.method_args)
         given.with_preset(2)
         if given.weights and not Path(given.weights).exists():
-            raise InputError(f"weights: {given.weights} does not exist. Give a file of weights, or a trained model's folder.")
+            raise InputError(
+                f"weights: {given.weights} does not exist. Give a file of weights, or a trained model's folder."
+            )
         name = "-".join([Path(bundle_root()).name, given.method, *["demo"] * given.is_demo])
         self.folder = Path(given.output_dir or Path("runs", name).absolute())
         refuse_inside(self.folder, given.dataset_dir)
@@ -86,17 +88,24 @@ class TrainingJob:
 
         self.cohort = cohort = cohort_for(given)
         self.settings = settings = given.with_preset(len(cohort.preprocess.size))
+        self.method_args = settings.method_defaults.get(settings.method, {}) | given.method_args
         check_scoring(cohort.cases, settings)
         self.preprocess, self.classes, self.task = cohort.preprocess, cohort.classes, Task.of(cohort.multi_label)
         labeled, unlabeled = cohort.side("train", True), cohort.side("train", False)
         self.labeled = cohort.dataset(labeled, labeled=True)
         # A handful of unlabelled cases would otherwise fill most of every batch.
         self.unlabeled = cohort.dataset(unlabeled if len(unlabeled) >= len(labeled) else cohort.side("train"))
-        self.workers = min(2, usable_cores() - 1) * (self.device.type == "cuda") if settings.workers is None else settings.workers
+        self.workers = (
+            min(2, usable_cores() - 1) * (self.device.type == "cuda") if settings.workers is None else settings.workers
+        )
         self.bf16 = settings.amp and has_bf16(self.device)
         self.trained_weights = settings.weights if settings.weights and is_trained_model(settings.weights) else None
-        self.backbone_weights = None if self.trained_weights else settings.weights or ("pretrained" if settings.pretrained else None)
-        self.epoch_length = math.ceil((len(labeled) + len(unlabeled)) / (settings.labeled_batch + settings.unlabeled_batch))
+        self.backbone_weights = (
+            None if self.trained_weights else settings.weights or ("pretrained" if settings.pretrained else None)
+        )
+        self.epoch_length = math.ceil(
+            (len(labeled) + len(unlabeled)) / (settings.labeled_batch + settings.unlabeled_batch)
+        )
         self.max_epochs = settings.max_epochs or math.ceil((settings.max_steps or 1) / self.epoch_length)
         seed_everything(derive_seed(settings.seed, "network"))
 
@@ -104,11 +113,15 @@ class TrainingJob:
         """The network, checked against the data, on its device and ready for several ranks."""
         if self.trained_weights:
             start_from(network, self.trained_weights, self.classes)
-        self.network_config = network.config() if isinstance(network, Classifier) else self.config.resolved("network_def")
+        self.network_config = (
+            network.config() if isinstance(network, Classifier) else self.config.resolved("network_def")
+        )
         try:
             json.dumps(self.network_config["_target_"] and self.network_config)
         except (TypeError, KeyError):
-            raise InputError("network_def must be a _target_ with plain arguments, so that inference can build it again.") from None
+            raise InputError(
+                "network_def must be a _target_ with plain arguments, so that inference can build it again."
+            ) from None
         network = to_channels_last(network.to(self.device))
         try:
             with torch.no_grad():
@@ -116,10 +129,14 @@ class TrainingJob:
         except (RuntimeError, AssertionError, ValueError, IndexError) as error:
             raise InputError(
                 f"The network cannot take input of {self.preprocess.channels} x {list(self.preprocess.size)} "
-                f"({str(error)[:100]}). Change image_size or backbone" + ", or set volumes to slices." * (len(self.preprocess.size) == 3)
+                f"({str(error)[:100]}). Change image_size or backbone"
+                + ", or set volumes to slices."
+                * (len(self.preprocess.size) == 3)
             ) from error
         if outputs != (len(self.classes),):
-            raise InputError(f"network_def gives {list(outputs)} outputs a case, but the data has {len(self.classes)} classes.")
+            raise InputError(
+                f"network_def gives {list(outputs)} outputs a case, but the data has {len(self.classes)} classes."
+            )
         return DistributedDataParallel(network) if ranks.world_size() > 1 else network
 
     def fit(self, trainer: Any, method: SemiSupervisedHandler, handlers: Sequence[Any]) -> None:
@@ -156,12 +173,15 @@ class TrainingJob:
             raise InputError("The preset sets no length. Give max_epochs, max_steps or max_minutes.")
         return min(filter(None, limits))
 
-    def _run(self, trainer: Any, method: SemiSupervisedHandler, handlers: Sequence[Any], record: dict[str, Any]) -> None:
+    def _run(
+        self, trainer: Any, method: SemiSupervisedHandler, handlers: Sequence[Any], record: dict[str, Any]
+    ) -> None:
         settings, network = self.settings, unwrap(trainer.network)
         log.info("\n".join([DEMONSTRATION] * settings.is_demo + [self.cohort.summary()]))
         if record["steps"] is None:
             record |= {"steps": self._steps(trainer, method), "versions": {name: version(name) for name in PACKAGES}}
-            record["precision"] = "bfloat16" if self.bf16 else "float16" if trainer.amp else "float32"
+            bf16 = self.bf16 and bf16_is_sound(network, self.labeled[[0]]["image"].to(self.device))
+            record["precision"] = "bfloat16" if bf16 else "float16" if trainer.amp else "float32"
             ranks.on_first(lambda: write_json(self.folder / "run.json", record))
         trainer.state.max_epochs, trainer.state.max_iters = None, record["steps"]
         log.info(
@@ -172,13 +192,21 @@ class TrainingJob:
         dataset = self.cohort.dataset(validation)
 
         def predict(candidate: nn.Module) -> np.ndarray:
-            return self.task.probabilities(forward(candidate, dataset, method.feature_layer, self.bf16, shared=True).logits).numpy()
+            return self.task.probabilities(
+                forward(candidate, dataset, method.feature_layer, self.bf16, shared=True).logits
+            ).numpy()
 
         times = settings.validations or (20 if settings.max_minutes else math.ceil(record["steps"] / self.epoch_length))
         training_log = TrainingLogHandler(method, self.folder)
         marks = self.cohort.marks(validation)
         selection = SelectionHandler(method, predict, marks, times, training_log, settings.patience, settings.plateau)
-        pieces = {"log": training_log, "network": network, "optimizer": trainer.optimizer, "method": method, "selection": selection}
+        pieces = {
+            "log": training_log,
+            "network": network,
+            "optimizer": trainer.optimizer,
+            "method": method,
+            "selection": selection,
+        }
         extras = [getattr(handler, "lr_scheduler", handler) for handler in handlers]
         pieces |= {f"handler{place}": extra for place, extra in enumerate(extras) if hasattr(extra, "load_state_dict")}
         resume = ResumeHandler(self.folder / "checkpoint.pt", pieces, settings.seed, settings.checkpoint_minutes)
@@ -203,7 +231,9 @@ class TrainingJob:
         record["history"] = {"losses": training_log.history, "validation": selection.history}
         network.load_state_dict(selection.weights)
         if ranks.rank() == 0:
-            conclude(self.folder, network, self.network_config, method.feature_layer, self.cohort, settings, record, facts)
+            conclude(
+                self.folder, network, self.network_config, method.feature_layer, self.cohort, settings, record, facts
+            )
             write_json(self.folder / "run.json", record | {"finished": True})
             resume.path.unlink()
             log.info("\n".join([f"Results: {self.folder / 'report.html'}"] + [DEMONSTRATION] * settings.is_demo))

@@ -80,7 +80,9 @@ class Cache:
     def __init__(self, cache_dir: str | None, dataset_dir: str) -> None:
         root = cache_root(cache_dir)
         if root.resolve().is_relative_to(Path(dataset_dir).resolve()):
-            raise InputError(f"The cache {root} would lie inside dataset_dir, which is never written to. Set cache_dir.")
+            raise InputError(
+                f"The cache {root} would lie inside dataset_dir, which is never written to. Set cache_dir."
+            )
         self.folder = root / digest(DECODER, dataset_dir)
         try:
             root.mkdir(0o700, parents=True, exist_ok=True)

@@ -58,9 +58,13 @@ class Cohort:
 
     def by_class(self) -> pd.DataFrame:
         sides = {side: self.side(side, True) for side in ("train", "val", "test")}
-        table = pd.DataFrame({side: (self.marks(cases) == 1).sum(axis=0) for side, cases in sides.items()}, self.classes)
+        table = pd.DataFrame(
+            {side: (self.marks(cases) == 1).sum(axis=0) for side, cases in sides.items()}, self.classes
+        )
         totals = {side: [len(cases), cases["group"].nunique()] for side, cases in sides.items()}
-        return pd.concat([table, pd.DataFrame(totals, ["(all labelled)", "(patients)" if self.verified else "(groups)"])])
+        return pd.concat(
+            [table, pd.DataFrame(totals, ["(all labelled)", "(patients)" if self.verified else "(groups)"])]
+        )
 
     def table(self) -> pd.DataFrame:
         """What split.csv holds. The checksum covers a case's pixels and its label."""
@@ -72,7 +76,9 @@ class Cohort:
 
     def summary(self) -> str:
         counts = self.counts()
-        notes = pd.concat([self.cases["note"], self.left_out["note"].str.partition(":")[0] if len(self.left_out) else None])
+        notes = pd.concat(
+            [self.cases["note"], self.left_out["note"].str.partition(":")[0] if len(self.left_out) else None]
+        )
         shapes = self.cases["shape"].value_counts()
         return "\n".join(
             [
@@ -99,7 +105,11 @@ def _refuse_problems(problems: list[tuple[str, str]]) -> None:
     by_reason: dict[str, list[str]] = {}
     for image, reason in problems:
         by_reason.setdefault(reason.partition("(")[0], []).append(f"  {image}: {reason}")
-    lines = [line for each in by_reason.values() for line in each[:100] + [f"  ... and {len(each) - 100} more"] * (len(each) > 100)]
+    lines = [
+        line
+        for each in by_reason.values()
+        for line in each[:100] + [f"  ... and {len(each) - 100} more"] * (len(each) > 100)
+    ]
     raise InputError(
         "\n".join([f"{len(problems)} of the cases cannot be used:", *lines])
         + "\nPaths are read from the table's folder, or from dataset_dir. Fix these, or leave them out with "
@@ -112,10 +122,14 @@ def _add_labels(cases: pd.DataFrame, file: str, catalog: Catalog, classes: list[
     table = read_labels(Path(file), ReadSettings())
     more, missing = join(cases, table, catalog.root)
     if missing or "label" not in more:
-        raise InputError(f"more_labels: {' '.join(missing[0]) if missing else f'{file} has no label column'}. Correct it.")
+        raise InputError(
+            f"more_labels: {' '.join(missing[0]) if missing else f'{file} has no label column'}. Correct it."
+        )
     labels = tidy(more["label"], "|" if catalog.multi_label else None, {}, classes)
     if new := set(classes_in(labels, catalog.multi_label)) - set(classes):
-        raise InputError(f"more_labels: {some(sorted(new))} in {table.path.name} is not one of {some(classes, 20)}. Correct it.")
+        raise InputError(
+            f"more_labels: {some(sorted(new))} in {table.path.name} is not one of {some(classes, 20)}. Correct it."
+        )
     given = labels != ""
     wrong = given & ((cases["split"] != "train") | ((cases["label"] != "") & (cases["label"] != labels)))
     if wrong.any():

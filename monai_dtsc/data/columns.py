@@ -9,6 +9,7 @@ import pandas as pd
 
 from monai_dtsc.data.files import ID_TAGS, tag_named
 from monai_dtsc.data.findings import NO_FINDING, UNKNOWN
+from monai_dtsc.data.layouts import is_mrnet, read_mrnet, widen_rsna
 from monai_dtsc.data.settings import ReadSettings
 from monai_dtsc.data.tables import read_table, simple
 from monai_dtsc.errors import InputError, some, unknown
@@ -24,7 +25,9 @@ _NAMES = {
     "split": ["split", "set subset partition"],
 }
 _TAG_NAMES = {simple(tag): tag for tag in ID_TAGS[:-1]} | {"accession": ID_TAGS[0], "accessionno": ID_TAGS[0]}
-_PATIENT_LIKE = re.compile(r"(pat|patient|pt|subj|subject|person|case|p|r)(id|no|nr|num|number|code|name|key|uid)|person")
+_PATIENT_LIKE = re.compile(
+    r"(pat|patient|pt|subj|subject|person|case|p|r)(id|no|nr|num|number|code|name|key|uid)|person"
+)
 _SIDES = {
     "train": "train training",
     "val": "val valid validation validate dev",
@@ -88,10 +91,18 @@ def read_labels(path: Path, settings: ReadSettings, main: bool = True) -> LabelT
     """Column keys apply to whichever table has the column. Only the main table must."""
     given = {role: getattr(settings, f"{role}_column") for role in ("image", "patient", "split")}
     headings = {word for role in ("image", "patient") for names in _NAMES[role] for word in names.split()}
-    table = read_table(path, {*headings, *_TAG_NAMES, "id", *(simple(name) for name in given.values() if name)})
+    headings |= {*_TAG_NAMES, "id", *(simple(name) for name in given.values() if name)}
+    table = read_mrnet(path) if is_mrnet(path) else read_table(path, headings)
+    if (wide := table if is_mrnet(path) else widen_rsna(table, path)) is not None:
+        table, settings = wide, settings.model_copy(update={"multi_label": True})
     present = set(map(simple, table.columns))
     for role, name in given.items():
-        if name and name.lower() != "none" and simple(name) not in present and (not main or (role != "image" and len(settings.labels) > 1)):
+        if (
+            name
+            and name.lower() != "none"
+            and simple(name) not in present
+            and (not main or (role != "image" and len(settings.labels) > 1))
+        ):
             given[role] = None
     roles = {role: _column(table, role, name, path) for role, name in given.items()}
     key, by = _key(table, roles, settings, path)

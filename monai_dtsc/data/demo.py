@@ -51,7 +51,9 @@ def _chest(kind: int, random: np.random.Generator) -> np.ndarray:
     lungs = sum(canvas.blob((0, 0.38 * side), (0.65, 0.28)) for side in (-1, 1))
     air = 0.5 + 0.05 * np.sin(22 * canvas.points[..., 0])
     if kind == 1:
-        air -= 0.3 * canvas.blob((random.uniform(-0.35, 0.35), random.choice([-0.38, 0.38])), random.uniform(0.15, 0.25))
+        air -= 0.3 * canvas.blob(
+            (random.uniform(-0.35, 0.35), random.choice([-0.38, 0.38])), random.uniform(0.15, 0.25)
+        )
     if kind == 2:
         air -= random.uniform(0.08, 0.2) * np.abs(canvas.texture(24))
     return 0.75 * canvas.blob(0, (1.3, 0.88)) - lungs * air + random.normal(0, 0.03, air.shape)
@@ -72,7 +74,9 @@ def demo_folder(name: str, cache_dir: str | None) -> str:
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         draft, rows = Path(tempfile.mkdtemp(dir=folder.parent)), []
         for patient in range(PATIENTS):
-            values = {"brain": _brain, "chest": _chest, "skin": _skin}[name](patient % 3, np.random.default_rng(patient))
+            values = {"brain": _brain, "chest": _chest, "skin": _skin}[name](
+                patient % 3, np.random.default_rng(patient)
+            )
             pixels = (255 * values.clip(0, 1)).astype(np.uint8)
             file = f"phantom{patient:03d}.{'nii.gz' if name == 'brain' else 'png'}"
             if name == "brain":

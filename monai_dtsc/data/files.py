@@ -17,6 +17,7 @@ from pydicom.misc import is_dicom
 from monai_dtsc.data.cache import Cache, digest, stamp
 from monai_dtsc.data.parallel import parallel_map
 from monai_dtsc.data.settings import ReadSettings
+from monai_dtsc.data.tables import TABLE_ENDINGS
 from monai_dtsc.errors import InputError, some, unknown
 from monai_dtsc.transforms.readers import READERS, ending_of
 from monai_dtsc.transforms.scan import Source
@@ -24,7 +25,15 @@ from monai_dtsc.transforms.scan import Source
 log = logging.getLogger(__name__)
 
 ID_TAGS = ("AccessionNumber", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "PatientID")
-TAGS = (*ID_TAGS, "Modality", "ViewPosition", "SeriesDescription", "ImageType", "ImagePositionPatient", "NumberOfFrames")
+TAGS = (
+    *ID_TAGS,
+    "Modality",
+    "ViewPosition",
+    "SeriesDescription",
+    "ImageType",
+    "ImagePositionPatient",
+    "NumberOfFrames",
+)
 DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
 _STRAY = {"__macosx", "thumbs.db", "dicomdir", "desktop.ini", "$recycle.bin", "@eadir"}
 Tags = Mapping[str, str]
@@ -88,7 +97,9 @@ def _read_tags(names: Sequence[str], file: str) -> Tags | None:
                 return None  # a report, a directory, a segmentation
             values = {name: header.get(name) for name in names if header.get(name) is not None}
             many = pydicom.multival.MultiValue
-            return {name: "\\".join(map(str, v)) if isinstance(v, many) else str(v).strip() for name, v in values.items()}
+            return {
+                name: "\\".join(map(str, v)) if isinstance(v, many) else str(v).strip() for name, v in values.items()
+            }
     except Exception:
         return {}
 
@@ -107,13 +118,17 @@ def _headers(files: list[str], names: list[str], workers: int | None, cache: Cac
 
 def find_cases(root: Path, paths: list[str], settings: ReadSettings, cache: Cache | None) -> pd.DataFrame:
     """A row for each file or DICOM series: `image` (its name), `paths`, `sources`, `tags`, and whether it is `kept`."""
-    include, exclude, sequences = ([Rule(text) for text in texts] for texts in (settings.include, settings.exclude, settings.sequences))
+    include, exclude, sequences = (
+        [Rule(text) for text in texts] for texts in (settings.include, settings.exclude, settings.sequences)
+    )
     wanted = {rule.tag for rule in (*include, *exclude, *sequences) if rule.tag}
     names = sorted({*TAGS, *wanted, *([tag_named(settings.match_tag)] if settings.match_tag else [])})
     others = [path for path in paths if ending_of(path) not in READERS]
     files = {path: os.path.join(root, path) for path in paths}
     headers = dict(zip(others, _headers([files[path] for path in others], names, settings.workers, cache), strict=True))
     ignored = Counter(Path(path).suffix or "no ending" for path, tags in headers.items() if tags is None)
+    for ending in (*TABLE_ENDINGS, ".npz", ".raw", ".zraw"):
+        del ignored[ending]
     if ignored:
         log.info(f"Not images: {some((f'{count} x {ending}' for ending, count in ignored.most_common()), 6)}.")
 
@@ -123,7 +138,8 @@ def find_cases(root: Path, paths: list[str], settings: ReadSettings, cache: Cach
         if tags is None:
             continue
         kept = not any(rule.matches(path, tags) for rule in exclude) and all(
-            any(rule.matches(path, tags) for rule in include if rule.tag == tag) for tag in {rule.tag for rule in include}
+            any(rule.matches(path, tags) for rule in include if rule.tag == tag)
+            for tag in {rule.tag for rule in include}
         )
         stacks = (
             settings.spatial_dims != 2
@@ -140,4 +156,6 @@ def find_cases(root: Path, paths: list[str], settings: ReadSettings, cache: Cach
         folder = os.path.dirname(group[0])
         name = folder if len(group) > 1 and folder and in_folder[folder] == 1 else group[0]
         rows.append((name, group, (Source(tuple(files[path] for path in group)),), headers.get(group[0]) or {}, key[0]))
-    return pd.DataFrame(rows, columns=["image", "paths", "sources", "tags", "kept"], dtype=object).astype({"kept": bool})
+    return pd.DataFrame(rows, columns=["image", "paths", "sources", "tags", "kept"], dtype=object).astype(
+        {"kept": bool}
+    )

@@ -23,7 +23,9 @@ def classes_in(labels: pd.Series, multi_label: bool) -> list[str]:
     return sorted({name for label in labels.unique() for name in names_in(label, multi_label)})
 
 
-def tidy(labels: pd.Series, separator: str | None, renamed: Mapping[str, str | None], known: Sequence[str] = ()) -> pd.Series:
+def tidy(
+    labels: pd.Series, separator: str | None, renamed: Mapping[str, str | None], known: Sequence[str] = ()
+) -> pd.Series:
     """One spelling for each class, then `renamed`. A dropped class gives None; a dropped finding just goes.
 
     `separator` is None unless the data is multi-label. Spellings in `known` win, then the commonest.
@@ -43,9 +45,13 @@ def tidy(labels: pd.Series, separator: str | None, renamed: Mapping[str, str | N
     def rewrite(label: str) -> str | None:
         if not label or not separator:
             return label and spellings[label.casefold()]
-        named = [(mark, new) for mark, name in pieces(label) if (new := spellings[name.casefold()]) not in (None, NO_FINDING)]
+        named = [
+            (mark, new) for mark, name in pieces(label) if (new := spellings[name.casefold()]) not in (None, NO_FINDING)
+        ]
         present = sorted({name for mark, name in named if not mark and name})
-        return "|".join((present or [NO_FINDING]) + sorted({f"{mark}{name}" for mark, name in named if name not in present}))
+        return "|".join(
+            (present or [NO_FINDING]) + sorted({f"{mark}{name}" for mark, name in named if name not in present})
+        )
 
     return labels.map({label: rewrite(label) for label in labels.unique()}).astype(object)
 

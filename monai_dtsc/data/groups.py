@@ -44,14 +44,20 @@ def add_groups(cases: pd.DataFrame, cache: Cache) -> pd.DataFrame:
         distinct = np.flatnonzero(~pd.DataFrame({"content": cases["content"], "nameless": nameless}).duplicated())
 
         def search() -> list[tuple[int, int, float]]:
-            thumbnails = read_cached(cases["segment"].to_numpy()[distinct], cases["slot"].to_numpy()[distinct], "thumbnail")
+            thumbnails = read_cached(
+                cases["segment"].to_numpy()[distinct], cases["slot"].to_numpy()[distinct], "thumbnail"
+            )
             return near_pairs(thumbnails, np.flatnonzero(nameless[distinct]))
 
         pairs = np.array(cache.once(digest("near", list(cases["content"]), nameless.tolist()), search)).reshape(-1, 3)
         for limit in (NEAR, 0.9, 0.97, 0.995, np.inf):
-            groups = components(len(cases), np.concatenate([links, distinct[pairs[pairs[:, 2] > limit, :2].astype(int)]]))
+            groups = components(
+                len(cases), np.concatenate([links, distinct[pairs[pairs[:, 2] > limit, :2].astype(int)]])
+            )
             if not len(pairs) or not _swallows_classes(groups, cases["label"]):
                 break
         if limit > NEAR:
-            log.warning("Whole classes look alike, so only the closest copies were grouped. Give patient ids if you can.")
+            log.warning(
+                "Whole classes look alike, so only the closest copies were grouped. Give patient ids if you can."
+            )
     return cases.assign(certain=certain, group=groups)

@@ -21,7 +21,11 @@ def _traits(path: str, tags: Tags, label: str, view: str) -> dict[str, str]:
     volume = tags.get("Modality") == "MR" or name.endswith((".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd"))
     sequences = _SEQUENCE.findall(f"{name}/{tags.get('SeriesDescription', '').lower()}/") if volume else []
     return {
-        "content": "mask" if _MASK.search(name) else "localiser" if "LOCALIZER" in tags.get("ImageType", "") else "image",
+        "content": "mask"
+        if _MASK.search(name)
+        else "localiser"
+        if "LOCALIZER" in tags.get("ImageType", "")
+        else "image",
         "modality": tags.get("Modality", ""),
         "view": (tags.get("ViewPosition") or view).upper(),
         "sequence": sequences[-1] if sequences and sequences[-1] != label.lower() else "",
@@ -33,9 +37,13 @@ def check_kinds(cases: pd.DataFrame, allow_mixed: bool) -> None:
     column = next((name for name in cases if re.fullmatch(r"column:view[ _]?(position)?", name.lower())), None)
     views = cases[column] if column else [""] * len(cases)
     rows = zip(cases["paths"], cases["tags"], cases["label"], views, strict=True)
-    traits = pd.DataFrame([_traits(paths[0], tags, label, view) for paths, tags, label, view in rows], cases.index, dtype=object)
+    traits = pd.DataFrame(
+        [_traits(paths[0], tags, label, view) for paths, tags, label, view in rows], cases.index, dtype=object
+    )
     studies = pd.Series([tags.get("StudyInstanceUID", "") for tags in cases["tags"]], cases.index)
-    series = pd.Series([tags.get("SeriesDescription", "") * (tags.get("Modality") == "MR") for tags in cases["tags"]], cases.index)
+    series = pd.Series(
+        [tags.get("SeriesDescription", "") * (tags.get("Modality") == "MR") for tags in cases["tags"]], cases.index
+    )
     if series[series != ""].groupby(studies).nunique().gt(1).any():  # across studies, names differ by site
         traits["sequence"] = series
     for trait in traits:

@@ -22,7 +22,9 @@ class CaseDataset(Dataset):
 
     def __init__(self, segments: np.ndarray, slots: np.ndarray, marks: np.ndarray | None, multi_label: bool) -> None:
         self.segments, self.slots, self.marks = segments, slots, marks
-        self.labels = None if marks is None else torch.tensor(marks.astype(np.float32) if multi_label else marks.argmax(1))
+        self.labels = (
+            None if marks is None else torch.tensor(marks.astype(np.float32) if multi_label else marks.argmax(1))
+        )
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -56,7 +58,9 @@ class StepLoader:
 
     def __init__(self, dataset: Any, batch_size: int, seed: int = 0, balance: bool = False, workers: int = 0) -> None:
         if batch_size % ranks.world_size():
-            raise InputError(f"A batch of {batch_size} cannot be shared by {ranks.world_size()} processes. Change labeled_batch and unlabeled_batch.")
+            raise InputError(
+                f"A batch of {batch_size} cannot be shared by {ranks.world_size()} processes. Change labeled_batch and unlabeled_batch."
+            )
         self.dataset, self.batch_size, self.seed, self.workers, self._start = dataset, batch_size, seed, workers, 0
         labels = getattr(dataset, "labels", None)
         self._strata = [np.arange(len(dataset))]
@@ -82,4 +86,6 @@ class StepLoader:
         if isinstance(self.dataset, CaseDataset):
             order = {"sampler": batches, "batch_size": None}
         pin = torch.cuda.is_initialized()
-        return iter(DataLoader(self.dataset, **order, num_workers=self.workers, pin_memory=pin, generator=torch.Generator()))
+        return iter(
+            DataLoader(self.dataset, **order, num_workers=self.workers, pin_memory=pin, generator=torch.Generator())
+        )

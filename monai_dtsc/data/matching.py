@@ -28,7 +28,9 @@ def _by_path(cases: pd.DataFrame, root: Path, table_folder: Path) -> Callable[[s
     exact = {path: case for case, paths in enumerate(cases["paths"]) for path in paths}
     exact |= {name: case for case, name in enumerate(cases["image"])}
     beside = os.path.relpath(table_folder, root)
-    loose: dict[str, dict[str, set[int]]] = {}  # by the end of a path: the files or folders that end so, and their cases
+    loose: dict[
+        str, dict[str, set[int]]
+    ] = {}  # by the end of a path: the files or folders that end so, and their cases
 
     def index() -> None:
         for path, case in exact.items():
@@ -49,7 +51,9 @@ def _by_path(cases: pd.DataFrame, root: Path, table_folder: Path) -> Callable[[s
         if not loose:
             index()
         places = loose.get(_fold(os.path.relpath(key, root) if os.path.isabs(key) else key), {})
-        places = {place: found for place, found in places.items() if cases["kept"].to_numpy()[list(found)].any()} or places
+        places = {
+            place: found for place, found in places.items() if cases["kept"].to_numpy()[list(found)].any()
+        } or places
         if len(places) > 1:
             raise InputError(f"{key} could be {some(sorted(places))}. Give its whole path, or exclude the others.")
         return sorted(case for found in places.values() for case in found)
@@ -83,7 +87,9 @@ def join(cases: pd.DataFrame, table: LabelTable, root: Path) -> tuple[pd.DataFra
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         if not found:
-            missing.append((key, f"{'does not exist' if table.by == 'image' else f'is the {table.by} of no image'} ({where})"))
+            missing.append(
+                (key, f"{'does not exist' if table.by == 'image' else f'is the {table.by} of no image'} ({where})")
+            )
         for case in found:
             if rows[case] is not None and said[rows[case]] != said[row]:
                 raise InputError(

@@ -49,7 +49,9 @@ class Probe:
     def preprocess(self, image_size: int | Sequence[int]) -> Preprocess:
         size = (image_size,) * self.dims if isinstance(image_size, int) else tuple(image_size)
         if len(size) != self.dims:
-            raise InputError(f"image_size {list(size)} does not suit {self.dims}D cases. Give one number, or {self.dims}.")
+            raise InputError(
+                f"image_size {list(size)} does not suit {self.dims}D cases. Give one number, or {self.dims}."
+            )
         if not self._found:
             return Preprocess(size, channel=self._settings.channel)
         counts = [look["channels"] for look in self._found]
@@ -58,6 +60,7 @@ class Probe:
         if self._settings.window == "auto" and np.mean([look["ct"] for look in self._found]) > 0.5:
             window = WINDOWS["wide"]
         view = None
-        if self.dims == 3:
+        keep_slices = self._settings.keep_slices and self.dims == 3
+        if self.dims == 3 and not keep_slices:
             view = tuple(float(f"{side:.3g}") for side in np.median([look["extent"] for look in self._found], axis=0))
-        return Preprocess(size, channels, window, view, self._settings.channel)
+        return Preprocess(size, self._settings.channels or channels, window, view, self._settings.channel, keep_slices)

@@ -42,7 +42,12 @@ def _window(value: Any) -> Any:
 
 Location = Annotated[str, BeforeValidator(lambda path: str(path)), AfterValidator(_absolute)]
 Texts = Annotated[list[str], BeforeValidator(_listed)]
-Tables = Annotated[list[Location], BeforeValidator(lambda value: _listed(value.split(",") if isinstance(value, str) and not Path(value).exists() else value))]
+Tables = Annotated[
+    list[Location],
+    BeforeValidator(
+        lambda value: _listed(value.split(",") if isinstance(value, str) and not Path(value).exists() else value)
+    ),
+]
 Pattern = Annotated[str, AfterValidator(_pattern)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
@@ -93,7 +98,10 @@ class DataSettings(ReadSettings):
     cache_dir: Location | None = None
     skip_unreadable: bool = False
     window: Annotated[Literal["auto", "none"] | tuple[float, float], BeforeValidator(_window)] = "auto"
+    channels: Count | None = None
+    keep_slices: bool = False
     resplit: bool = False
+    val_as_test: bool = False
     allow_leaks: bool = False
     val_size: Annotated[float, Field(ge=0, lt=1)] = 0.1
     test_size: Annotated[float, Field(ge=0, lt=1)] = 0.2
@@ -102,6 +110,8 @@ class DataSettings(ReadSettings):
     seed: Annotated[int, Field(ge=0)] = 0
     label_fraction: Fraction = 1.0
     val_fraction: Fraction = 1.0
+    mismatch: Literal["DM-3311", "DM-1133", "DM-1313"] | None = None
+    mismatch_classes: Texts = []
     more_labels: Tables = []
     folds: Annotated[int, Field(ge=2)] | None = None
     fold_column: str | None = None

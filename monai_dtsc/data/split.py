@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from monai_dtsc.data.findings import names_in
+from monai_dtsc.data.mismatch import draw_mismatch
 from monai_dtsc.data.settings import DataSettings
 from monai_dtsc.data.tables import simple
 from monai_dtsc.errors import InputError, some, unknown
@@ -100,6 +101,8 @@ def split_cases(cases: pd.DataFrame, settings: DataSettings, multi_label: bool) 
     """The cases with their sides, and whether the split leaks. Labels that an experiment hides are erased."""
     cases = cases.assign(note="", fold=-1)
     labeled = cases["label"] != ""
+    if settings.val_as_test and not (cases["split"] == "test").any():
+        cases["split"] = cases["split"].replace("val", "test")
     if settings.resplit:
         cases["split"] = ""
     elif 0 < (count := (cases["split"] == "val").sum()) < settings.min_val_cases:
@@ -119,7 +122,10 @@ def split_cases(cases: pd.DataFrame, settings: DataSettings, multi_label: bool) 
         if settings.fold is not None:
             if settings.fold > cases["fold"].max():
                 raise InputError(f"fold is {settings.fold}, but the folds are 0 to {cases['fold'].max()}.")
-            cases.loc[cases["split"] == "test", ["split", "note"]] = "held", "the test split takes no part in cross-validation"
+            cases.loc[cases["split"] == "test", ["split", "note"]] = (
+                "held",
+                "the test split takes no part in cross-validation",
+            )
             cases.loc[cases["fold"] == settings.fold, "split"] = "test"
     if "test" not in given:
         _carve(cases, "test", settings.test_size, multi_label, settings.split_seed)
@@ -131,6 +137,8 @@ def split_cases(cases: pd.DataFrame, settings: DataSettings, multi_label: bool) 
     related = (cases["split"] == "train") & ~labeled & cases["group"].isin(held_groups)
     cases.loc[related, ["split", "note"]] = "unused", "unlabelled, from a patient in validation or test"
     cases.loc[cases["split"] == "held", "split"] = "unused"
+    if settings.mismatch:
+        draw_mismatch(cases, settings.mismatch, settings.mismatch_classes, settings.seed)
     for side, fraction in (("train", settings.label_fraction), ("val", settings.val_fraction)):
         inside = cases["split"] == side
         for groups in _strata(cases[inside], multi_label, derive_seed(settings.seed, side)) if fraction < 1 else ():

@@ -88,7 +88,9 @@ def read_table(path: Path, headings: Collection[str]) -> pd.DataFrame:
     body = {}
     for number, row in enumerate(rows[top + 1 :], top + 2):
         if any(row[len(rows[top]) :]):
-            raise InputError(f"{path.name}, row {number}: more cells than the header has. Put text with a separator in quotes.")
+            raise InputError(
+                f"{path.name}, row {number}: more cells than the header has. Put text with a separator in quotes."
+            )
         cells = [row[place] if place < len(row) else "" for place in named]
         if any(cells) and cells != list(named.values()):
             body[number] = cells
@@ -97,7 +99,9 @@ def read_table(path: Path, headings: Collection[str]) -> pd.DataFrame:
 
 def _header_row(rows: list[list[str]], headings: Collection[str] | None) -> int | None:
     """Of the first rows that could be the header, the fullest: a title or a note is shorter."""
-    possible = [top for top, row in enumerate(rows[:30]) if headings is None or any(simple(cell) in headings for cell in row)]
+    possible = [
+        top for top, row in enumerate(rows[:30]) if headings is None or any(simple(cell) in headings for cell in row)
+    ]
     return max(possible, key=lambda top: sum(map(bool, rows[top])), default=None)
 
 
@@ -112,7 +116,9 @@ def _read_datalist(path: Path) -> pd.DataFrame:
                 entry = {"image": entry} if isinstance(entry, str) else dict(entry)
                 label, images = entry.pop("label", None), entry.pop("image")
                 if isinstance(label, list):
-                    label = "|".join(names.get(str(k), str(k)) for k, value in enumerate(label) if value) or "No Finding"
+                    label = (
+                        "|".join(names.get(str(k), str(k)) for k, value in enumerate(label) if value) or "No Finding"
+                    )
                 label = "" if label is None else names.get(str(label), str(label))
                 for image in [images] if isinstance(images, str) else images:
                     visit = "" if isinstance(images, str) else f"{section}{number}"

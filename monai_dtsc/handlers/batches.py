@@ -42,4 +42,6 @@ def endless(loader: Iterable[Any], step: int) -> Iterator[Any]:
             step += 1
             yield batch
         if step == start:
-            raise InputError("unlabeled_loader yields nothing. Check its dataset, and drop_last against its batch size.")
+            raise InputError(
+                "unlabeled_loader yields nothing. Check its dataset, and drop_last against its batch size."
+            )

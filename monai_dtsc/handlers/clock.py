@@ -22,6 +22,15 @@ def progress(engine: Engine) -> float:
     return (engine.state.iteration - 1) / total_steps(engine)
 
 
+def linear_ramp(progress: float, length: float) -> float:
+    """From 0 to 1 over the first `length` of the run."""
+    return min(1.0, progress / length) if length else 1.0
+
+
+def gaussian_ramp(progress: float, length: float) -> float:
+    return math.exp(-5 * (1 - linear_ramp(progress, length)) ** 2)
+
+
 class CosineScheduleHandler:
     """Raises the learning rate over the first `warmup` of the run, and lowers it to zero along a cosine."""
 

@@ -75,11 +75,18 @@ class ResumeHandler:
         if step == self._saved_step:
             return
         pieces = {name: piece.state_dict() for name, piece in self.pieces.items()}
-        state = {"format": FORMAT, "step": step, "pieces": pieces, "scaler": engine.scaler and engine.scaler.state_dict()}
+        state = {
+            "format": FORMAT,
+            "step": step,
+            "pieces": pieces,
+            "scaler": engine.scaler and engine.scaler.state_dict(),
+        }
 
         def write() -> None:
             if not torch.nn.utils.get_total_norm(self.pieces["network"].parameters(), torch.inf).isfinite():
-                raise RunError(f"The weights are not finite after step {step}. The last checkpoint is kept. Lower learning_rate.")
+                raise RunError(
+                    f"The weights are not finite after step {step}. The last checkpoint is kept. Lower learning_rate."
+                )
             with atomic(self.path) as file:
                 torch.save(state, file)
 

@@ -95,4 +95,6 @@ class SelectionHandler:
         return {"history": self.history, "best": self.best, "weights": self.weights, "stale": self.stale}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.history, self.best, self.weights, self.stale = (state[key] for key in ("history", "best", "weights", "stale"))
+        self.history, self.best, self.weights, self.stale = (
+            state[key] for key in ("history", "best", "weights", "stale")
+        )

@@ -26,13 +26,14 @@ class EMATeacherHandler(Part):
 
     Args:
         decay: the share of the teacher that each step keeps.
+        warm_up: keep less at first, so that the teacher is the plain mean of the students so far.
     """
 
-    def __init__(self, decay: float = 0.999) -> None:
+    def __init__(self, decay: float = 0.999, warm_up: bool = False) -> None:
         super().__init__()
         if not 0 <= decay <= 1:
             raise InputError(f"A teacher's decay must lie between 0 and 1, not {decay}.")
-        self.decay = decay
+        self.decay, self.warm_up = decay, warm_up
         self._started = False
         self._own: list[Tensor] = []
         self._followed: list[Tensor] = []
@@ -50,7 +51,9 @@ class EMATeacherHandler(Part):
         if not self._started:
             self._started = True
             self.follow("network", unwrap(engine.network))
-            engine.optimizer.register_step_post_hook(lambda *_: self.update())
+            engine.optimizer.register_step_post_hook(
+                lambda *_: self.update(engine.state.iteration / engine.accumulation_steps)
+            )
 
     def follow(self, name: str, student: nn.Module) -> nn.Module:
         """Average one more module, such as a projector, and return its copy."""
@@ -64,10 +67,10 @@ class EMATeacherHandler(Part):
         return self.keep(name, teacher)
 
     @torch.no_grad()
-    def update(self) -> None:
+    def update(self, steps: float) -> None:
         if self._own:
             ranks.copy_from_first(self._statistics)  # as DistributedDataParallel would before its next pass
-            torch._foreach_lerp_(self._own, self._followed, 1 - self.decay)
+            torch._foreach_lerp_(self._own, self._followed, max(1 - self.decay, min(1, 1 / steps) * self.warm_up))
 
     def release(self) -> None:
         super().release()

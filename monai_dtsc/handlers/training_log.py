@@ -39,7 +39,15 @@ class TrainingLogHandler:
         from torch.utils.tensorboard import SummaryWriter
 
         self._total, done = total_steps(engine), engine.state.iteration
-        self._bar = tqdm(desc="Training", total=self._total, initial=done, unit="step", mininterval=1, disable=ranks.rank() > 0, leave=False)
+        self._bar = tqdm(
+            desc="Training",
+            total=self._total,
+            initial=done,
+            unit="step",
+            mininterval=1,
+            disable=ranks.rank() > 0,
+            leave=False,
+        )
         if ranks.rank() == 0:
             self._board = SummaryWriter(self.folder / "tensorboard", purge_step=done + 1)
 

@@ -105,4 +105,4 @@ class DTSCHandler(SemiSupervisedHandler):
         }
 
     def networks(self) -> dict[str, nn.Module]:
-        return {"teacher": self.teacher.network}
+        return super().networks() | {"teacher": self.teacher.network}

@@ -7,10 +7,24 @@ from typing import Any
 
 from monai_dtsc.errors import InputError, unknown
 from monai_dtsc.handlers import SemiSupervisedHandler
+from monai_dtsc.methods.co_training import CoTrainingHandler
 from monai_dtsc.methods.dtsc import DTSCHandler
+from monai_dtsc.methods.mean_teacher import MeanTeacherHandler
+from monai_dtsc.methods.noteacher import NoTeacherGAHandler, NoTeacherHandler
+from monai_dtsc.methods.pseudo_label import PseudoLabelHandler
 from monai_dtsc.methods.supervised import SupervisedHandler
+from monai_dtsc.methods.vat import VATHandler
 
-METHODS: dict[str, type[SemiSupervisedHandler]] = {"dtsc": DTSCHandler, "supervised": SupervisedHandler}
+METHODS: dict[str, type[SemiSupervisedHandler]] = {
+    "supervised": SupervisedHandler,
+    "dtsc": DTSCHandler,
+    "noteacher": NoTeacherHandler,
+    "noteacher_ga": NoTeacherGAHandler,
+    "pseudo_label": PseudoLabelHandler,
+    "mean_teacher": MeanTeacherHandler,
+    "vat": VATHandler,
+    "co_training": CoTrainingHandler,
+}
 
 
 def find_method(name: str, arguments: Mapping[str, Any]) -> type[SemiSupervisedHandler]:

@@ -3,27 +3,20 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from monai_dtsc.handlers import EMATeacherHandler, SemiSupervisedHandler, Step
+from monai_dtsc.handlers import SemiSupervisedHandler, Step
 
 
 class SupervisedHandler(SemiSupervisedHandler):
-    """Gets what DT-SC gets without unlabelled data: the same perturbations, and an averaged copy to score."""
+    """Gets what the others get without unlabelled data: the same perturbations, and an averaged copy to score."""
+
+    default_ema = 0.9
 
     def __init__(
-        self,
-        unlabeled_loader: Iterable[Any] | None = None,
-        perturb: Callable[..., Any] | None = None,
-        *,
-        decay: float = 0.9,
-        **wiring: Any,
+        self, unlabeled_loader: Iterable[Any] | None = None, perturb: Callable[..., Any] | None = None, **wiring: Any
     ) -> None:
         super().__init__(None, perturb, **wiring)
-        self.teacher = self.keep("teacher", EMATeacherHandler(decay))
 
     def loss_terms(self, step: Step) -> dict[str, Tensor]:
         return {}
-
-    def networks(self) -> dict[str, nn.Module]:
-        return {"teacher": self.teacher.network}

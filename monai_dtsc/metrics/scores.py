@@ -97,10 +97,15 @@ def score(
     with warnings.catch_warnings(action="ignore"):
         overall, each = _weighted(probabilities, marks, thresholds, np.ones((1, len(marks))))
         drawn = [
-            _weighted(probabilities, marks, thresholds, random.multinomial(count, [1 / count] * count, 50)[:, codes] * 1.0)
+            _weighted(
+                probabilities, marks, thresholds, random.multinomial(count, [1 / count] * count, 50)[:, codes] * 1.0
+            )
             for _ in range(resamples // 50 * (count > 1))
         ]
-    draws = [{name: np.concatenate([part[k][name] for part in drawn]) for name in drawn[0][k]} if drawn else {} for k in (0, 1)]
+    draws = [
+        {name: np.concatenate([part[k][name] for part in drawn]) for name in drawn[0][k]} if drawn else {}
+        for k in (0, 1)
+    ]
     result: dict[str, Any] = {name: _number(value[0]) for name, value in overall.items()}
     result |= {"cases": len(marks), "patients": count}
     result["intervals"] = {name: _interval(values) for name, values in draws[0].items()}
@@ -118,7 +123,9 @@ def score(
     return result
 
 
-def by_patient(probabilities: np.ndarray, marks: np.ndarray, patients: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def by_patient(
+    probabilities: np.ndarray, marks: np.ndarray, patients: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Average each patient's cases. A patient whose cases have different labels counts once for each label."""
     units = pd.DataFrame(marks).assign(patient=patients)
     unit = units.groupby(list(units.columns), sort=False).ngroup().to_numpy()

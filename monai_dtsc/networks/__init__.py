@@ -1,19 +1,26 @@
 """Backbones by name, projection heads, and the feature tap."""
 
 from monai_dtsc.networks.classifier import Classifier
+from monai_dtsc.networks.copies import clean_copy, frozen_statistics, sibling
 from monai_dtsc.networks.heads import mlp
-from monai_dtsc.networks.inferer import AutocastInferer, has_bf16, to_channels_last
-from monai_dtsc.networks.tap import FeatureTap, Output, clean_copy, logits_of, unwrap
+from monai_dtsc.networks.inferer import AutocastInferer, bf16_is_sound, has_bf16, to_channels_last
+from monai_dtsc.networks.tap import FeatureTap, Output, logits_of, unwrap
+from monai_dtsc.networks.volumes import SlicePooling, collate_scans
 
 __all__ = [
     "AutocastInferer",
     "Classifier",
     "FeatureTap",
     "Output",
+    "SlicePooling",
+    "bf16_is_sound",
     "clean_copy",
+    "collate_scans",
+    "frozen_statistics",
     "has_bf16",
     "logits_of",
     "mlp",
+    "sibling",
     "to_channels_last",
     "unwrap",
 ]

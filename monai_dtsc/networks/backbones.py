@@ -89,7 +89,9 @@ def create_backbone(name: str, in_channels: int, size: tuple[int, ...], weights:
     except Exception as error:
         if weights is None:
             raise InputError(f"Cannot build backbone '{name}' for {in_channels} x {size}: {error}") from error
-        repository = CVT_REPOSITORY if name == "cvt13" else getattr(timm.models.get_pretrained_cfg(name), "hf_hub_id", "")
+        repository = (
+            CVT_REPOSITORY if name == "cvt13" else getattr(timm.models.get_pretrained_cfg(name), "hf_hub_id", "")
+        )
         raise InputError(
             f"Cannot load {file or 'the pretrained weights'} into backbone '{name}' ({str(error).strip()[:120]}). "
             f"Fetch model.safetensors from https://huggingface.co/{repository or 'timm'} and pass it as --weights, "

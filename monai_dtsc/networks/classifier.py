@@ -31,7 +31,7 @@ class Classifier(nn.Module):
         in_channels: int,
         out_channels: int,
         spatial_size: Sequence[int],
-        volumes: Literal["inflate", "slices"] = "inflate",
+        volumes: Literal["inflate", "slices"] = "slices",
         weights: str | None = None,
     ) -> None:
         super().__init__()

@@ -18,6 +18,14 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def bf16_is_sound(network: Callable[..., Any], inputs: Tensor) -> bool:
+    """On a CPU, torch's bfloat16 gradients are garbage for 3D convolutions, and for 2D ones that stride over one pixel."""
+    if inputs.device.type != "cpu":
+        return True
+    modules = network.modules() if isinstance(network, nn.Module) else ()
+    return min(inputs.shape[2:4], default=0) >= 32 and not any(isinstance(module, nn.Conv3d) for module in modules)
+
+
 def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.to(memory_format=_CHANNELS_LAST.get(tensor.ndim, torch.preserve_format))
 
@@ -29,7 +37,7 @@ def to_channels_last(network: nn.Module) -> nn.Module:
 
 
 class AutocastInferer(Inferer):
-    """Runs the network channels-last, and in bfloat16 if `enabled`. The result is float32.
+    """Runs the network channels-last, and in bfloat16 if `enabled` and sound. The result is float32.
 
     The trainer's own `amp` does nothing on a CPU.
     """
@@ -38,5 +46,7 @@ class AutocastInferer(Inferer):
         self.enabled = enabled
 
     def __call__(self, inputs: Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.enabled):
+        with torch.autocast(
+            inputs.device.type, torch.bfloat16, enabled=self.enabled and bf16_is_sound(network, inputs)
+        ):
             return apply_to_tensor(network(_channels_last(inputs), *args, **kwargs), Tensor.float)

@@ -1,6 +1,5 @@
 """Reading the features of a network that knows nothing of us."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
@@ -35,16 +34,6 @@ def unwrap(network: nn.Module) -> nn.Module:
     return network if inner is None else unwrap(inner)
 
 
-def clean_copy(network: nn.Module) -> nn.Module:
-    """A copy of the bare network, without taps or gradients."""
-    twin = copy.deepcopy(unwrap(network))
-    for module in twin.modules():
-        for key in [key for key, hook in module._forward_hooks.items() if isinstance(hook, FeatureTap)]:
-            del module._forward_hooks[key]
-    twin.zero_grad()
-    return twin
-
-
 class FeatureTap:
     """Keeps the input of the network's last `Linear`, or of the layer named, until `remove` or the end of `with`."""
 
@@ -53,7 +42,9 @@ class FeatureTap:
         if layer is None:
             layer = next((name for name in reversed(modules) if isinstance(modules[name], nn.Linear)), None)
             if layer is None:
-                raise InputError("The network has no Linear layer. Set feature_layer to the layer that takes its features.")
+                raise InputError(
+                    "The network has no Linear layer. Set feature_layer to the layer that takes its features."
+                )
         if layer not in modules:
             raise unknown("feature_layer", layer, modules)
         self.layer = layer

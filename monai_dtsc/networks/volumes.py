@@ -1,13 +1,20 @@
 """Two ways to use a 2D network, and its weights, on volumes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from monai_dtsc.networks.tap import plain
 
 
 class SlicePooling(nn.Module):
-    """Runs a 2D network on every slice along the last axis, and takes each feature's maximum over a scan's slices."""
+    """Runs a 2D network on every slice along the last axis, and takes each feature's maximum over a scan's slices.
+
+    Scans of different depth share a batch once `repeat_slices` has padded them: a repeat cannot change a maximum.
+    """
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -17,6 +24,17 @@ class SlicePooling(nn.Module):
         slices = volumes.permute(0, 4, 1, 2, 3)  # (batch, depth, channels, x, y)
         features = self.network(slices.flatten(0, 1)).reshape(slices.shape[0], slices.shape[1], -1)
         return features.amax(dim=1)
+
+
+def repeat_slices(scans: Tensor, depth: int) -> Tensor:
+    """Pad the last axis to `depth` by starting again from the first slice."""
+    return scans[..., torch.arange(depth, device=scans.device) % scans.shape[-1]]
+
+
+def collate_scans(cases: Sequence[dict[str, Any]]) -> Any:
+    """A `collate_fn` for dictionaries whose "image" differs in depth."""
+    depth = max(case["image"].shape[-1] for case in cases)
+    return default_collate([{**case, "image": repeat_slices(plain(case["image"]), depth)} for case in cases])
 
 
 def _triple(pair: Any) -> tuple[int, int, int]:
@@ -39,7 +57,9 @@ def inflate(module: nn.Module) -> nn.Module:
         return nn.Sequential(twin, *module.children()) if list(module.children()) else twin  # timm fuses activations in
     if isinstance(module, nn.MaxPool2d | nn.AvgPool2d):
         pool = nn.MaxPool3d if isinstance(module, nn.MaxPool2d) else nn.AvgPool3d
-        return pool(_triple(module.kernel_size), _triple(module.stride), _triple(module.padding), ceil_mode=module.ceil_mode)
+        return pool(
+            _triple(module.kernel_size), _triple(module.stride), _triple(module.padding), ceil_mode=module.ceil_mode
+        )
     if isinstance(module, nn.AdaptiveAvgPool2d):
         return nn.AdaptiveAvgPool3d(1)
     for name, child in module.named_children():

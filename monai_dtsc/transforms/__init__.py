@@ -7,6 +7,7 @@ from monai_dtsc.transforms.perturb import (
     RandBatchContrast,
     RandBatchGamma,
     RandBatchNoise,
+    SliceWise,
     default_perturbation,
 )
 from monai_dtsc.transforms.preprocess import Preprocess
@@ -20,6 +21,7 @@ __all__ = [
     "RandBatchContrast",
     "RandBatchGamma",
     "RandBatchNoise",
+    "SliceWise",
     "default_perturbation",
     "make_view",
 ]

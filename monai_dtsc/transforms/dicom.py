@@ -17,9 +17,14 @@ _GROUPS = ("PlanePosition", "PlaneOrientation", "PixelMeasures", "PixelValueTran
 def _frame_tags(file: pydicom.Dataset, frame: int) -> pydicom.Dataset:
     """The file's tags with one frame's own on top: enhanced files keep geometry and rescaling in groups."""
     tags = pydicom.Dataset()
-    tags.update(file)
+    tags.update(
+        {tag: file[tag] for tag in list(file.keys()) if tag.group in (0x18, 0x20, 0x28)}
+    )  # geometry and display
     tags.file_meta = file.file_meta
-    holders = [*file.get("SharedFunctionalGroupsSequence", []), *file.get("PerFrameFunctionalGroupsSequence", [])[frame : frame + 1]]
+    holders = [
+        *file.get("SharedFunctionalGroupsSequence", []),
+        *file.get("PerFrameFunctionalGroupsSequence", [])[frame : frame + 1],
+    ]
     for holder in holders:
         for group in _GROUPS:
             for item in holder.get(f"{group}Sequence", []):
@@ -54,17 +59,21 @@ def _stack(slices: np.ndarray, tags: Sequence[pydicom.Dataset], channel: Channel
     return volume(values.transpose(3, 2, 0, 1), LPS_TO_RAS @ affine, channel)
 
 
+def read_with_itk(file: str, format_reader: Any, kind: Any) -> np.ndarray:
+    import itk
+
+    reader = itk.ImageFileReader[kind].New(FileName=file, ImageIO=format_reader)
+    reader.Update()
+    return itk.array_from_image(reader.GetOutput())
+
+
 def read_series(files: Sequence[str], channel: Channel) -> Scan:
     import itk
 
     tags = [pydicom.dcmread(file, stop_before_pixels=True, force=True) for file in files]
     check_voxels((tags[0].Rows, tags[0].Columns, len(files)))
-    kind = itk.Image[itk.F, 3]
-    slices = []
-    for file in files:  # one by one, since ITK's series reader assumes even spacing
-        reader = itk.ImageFileReader[kind].New(FileName=file, ImageIO=itk.GDCMImageIO.New())
-        reader.Update()
-        slices.append(itk.array_from_image(reader.GetOutput())[0])  # rescaled, and MONOCHROME1 inverted
+    # One by one, since ITK's series reader assumes even spacing. It rescales, and inverts MONOCHROME1.
+    slices = [read_with_itk(file, itk.GDCMImageIO.New(), itk.Image[itk.F, 3])[0] for file in files]
     scan = _stack(np.stack(slices), tags, channel)
     scan.ct = tags[0].get("Modality") == "CT"
     return scan

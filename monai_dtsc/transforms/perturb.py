@@ -23,7 +23,7 @@ class Draws:
         self._generator = torch.Generator(batch.device).manual_seed(seed)
         self._empty = batch.new_empty(len(batch) * ranks.world_size(), dtype=torch.float32)
         self._mine = slice(ranks.rank(), None, ranks.world_size())
-        self._case_dims = batch.ndim - 1
+        self.case_dims = batch.ndim - 1
 
     def uniform(self, *shape: int) -> Tensor:
         """(rows, *shape), from -1 to 1."""
@@ -34,7 +34,7 @@ class Draws:
 
     def strength(self, channels: int = 1) -> Tensor:
         """From -1 to 1, shaped to multiply the batch."""
-        return self.uniform(channels, *[1] * (self._case_dims - 1))
+        return self.uniform(channels, *[1] * (self.case_dims - 1))
 
 
 class BatchPerturbation(Randomizable, Transform):
@@ -51,7 +51,8 @@ def _case_axes(batch: Tensor) -> tuple[int, ...]:
     return tuple(range(1, batch.ndim))
 
 
-def _spread(batch: Tensor) -> Tensor:
+def spread(batch: Tensor) -> Tensor:
+    """Each case's standard deviation, shaped to multiply the batch."""
     centred = batch - batch.mean(_case_axes(batch), keepdim=True)
     return centred.square_().mean(_case_axes(batch), keepdim=True).sqrt()  # several times faster than std on a CPU
 
@@ -118,7 +119,7 @@ class RandBatchContrast(BatchPerturbation):
 
     def perturb(self, batch: Tensor, draws: Draws) -> Tensor:
         gain = self.contrast * draws.strength()
-        shift = _spread(batch) * (self.brightness * draws.strength() + self.color * draws.strength(batch.shape[1]))
+        shift = spread(batch) * (self.brightness * draws.strength() + self.color * draws.strength(batch.shape[1]))
         return torch.addcmul(shift - gain * batch.mean(_case_axes(batch), keepdim=True), batch, 1 + gain)
 
 
@@ -129,7 +130,7 @@ class RandBatchNoise(BatchPerturbation):
         self.std = std
 
     def perturb(self, batch: Tensor, draws: Draws) -> Tensor:
-        return torch.addcmul(batch, draws.normal(*batch.shape[1:]), self.std * draws.strength() * _spread(batch))
+        return torch.addcmul(batch, draws.normal(*batch.shape[1:]), self.std * draws.strength() * spread(batch))
 
 
 class RandBatchBiasField(BatchPerturbation):
@@ -144,6 +145,20 @@ class RandBatchBiasField(BatchPerturbation):
         field = F.interpolate(knots, space, mode="bilinear" if len(space) == 2 else "trilinear", align_corners=True)
         low = batch.amin(_case_axes(batch), keepdim=True)
         return torch.addcmul(low, batch - low, field)
+
+
+class SliceWise(BatchPerturbation):
+    """Applies 2D perturbations to volumes, with one draw for all slices of a case, so that no slices are mixed."""
+
+    def __init__(self, transforms: Sequence[BatchPerturbation]) -> None:
+        self.transforms = transforms
+
+    def perturb(self, batch: Tensor, draws: Draws) -> Tensor:
+        pictures = batch.movedim(-1, 1).flatten(1, 2)  # (rows, depth x channels, x, y)
+        draws.case_dims = pictures.ndim - 1
+        for transform in self.transforms:
+            pictures = transform.perturb(pictures, draws)
+        return pictures.unflatten(1, (batch.shape[-1], -1)).movedim(1, -1)
 
 
 def default_perturbation() -> Compose:

@@ -13,6 +13,7 @@ from nibabel import orientations, processing
 from torch import Tensor
 
 from monai_dtsc.errors import InputError
+from monai_dtsc.networks.volumes import repeat_slices
 from monai_dtsc.transforms.readers import read_scan
 from monai_dtsc.transforms.scan import Channel, Scan, Source
 
@@ -56,7 +57,9 @@ def load_case(sources: Sequence[Source], channel: Channel = None) -> Scan:
         grid = first.values.shape[1:]
         if other.dims != first.dims or (first.dims == 2 and other.values.shape[1:] != grid):
             raise InputError("its sequences differ in shape")
-        if first.dims == 3 and (other.values.shape[1:] != grid or not np.allclose(other.affine, first.affine, atol=0.01)):  # type: ignore[arg-type]
+        if first.dims == 3 and (
+            other.values.shape[1:] != grid or not np.allclose(other.affine, first.affine, atol=0.01)
+        ):  # type: ignore[arg-type]
             other = _per_channel(other, processing.resample_from_to, (grid, first.affine))
         first = Scan(np.concatenate([first.values, other.values]), first.affine, ct=first.ct)
     return first
@@ -89,7 +92,9 @@ def resize(values: np.ndarray, size: Sequence[int]) -> Tensor:
         return F.interpolate(tensor, tuple(size), mode="bilinear", antialias=True)[0]
     channels, x, y, z = tensor.shape[1:]  # torch only filters two axes at a time
     tensor = F.interpolate(tensor.view(1, channels * x, y, z), tuple(size[1:]), mode="bilinear", antialias=True)
-    tensor = F.interpolate(tensor.view(1, channels, x, -1), (size[0], size[1] * size[2]), mode="bilinear", antialias=True)
+    tensor = F.interpolate(
+        tensor.view(1, channels, x, -1), (size[0], size[1] * size[2]), mode="bilinear", antialias=True
+    )
     return tensor.view(channels, *size)
 
 
@@ -112,6 +117,8 @@ class Preprocess(Transform):
         field_of_view: the millimetres that a volume's grid spans. A smaller volume is padded; a larger one is shrunk
             evenly to fit.
         channel: which volume of a 4D file to take.
+        keep_slices: resize a volume only within its slices, which lie along its shortest axis. They are repeated to
+            fill the last length of `size`; a deeper scan is averaged down to it.
     """
 
     size: Sequence[int]
@@ -119,6 +126,7 @@ class Preprocess(Transform):
     window: Sequence[float] | None = None
     field_of_view: Sequence[float] | None = None
     channel: Channel = None
+    keep_slices: bool = False
 
     def __call__(self, data: Any) -> Tensor:
         """`data` is a file's path, or a case's sources."""
@@ -136,13 +144,18 @@ class Preprocess(Transform):
             values = np.einsum("c,c...->...", np.array([0.299, 0.587, 0.114], np.float32), values)[None]
         if self.window:
             values = (np.clip(values.astype(np.float32), *self.window) - self.window[0]) / np.ptp(self.window)
-        if self.field_of_view:
+        if self.keep_slices:
+            values = np.moveaxis(values, min((3, 2, 1), key=lambda axis: values.shape[axis]), 3)
+            inner[2] = min(inner[2], values.shape[3])
+        elif self.field_of_view:
             share = extent_of(scan) / self.field_of_view
             inner = np.maximum(1, (inner * share / max(1.0, share.max())).round(3).round()).astype(int)
         values = resize(values, inner.tolist()).numpy()
         if not self.window:
             keep_color = scan.color and self.channels == 3
             values = values / _white(scan.values) if keep_color else np.stack([_stretch(each) for each in values])
+        if self.keep_slices:
+            values, inner = repeat_slices(torch.from_numpy(values), self.size[2]).numpy(), np.array(self.size)
         kind = np.uint16 if self.window else np.uint8
         result = np.zeros((self.channels, *self.size), kind)
         middle = [slice((full - part) // 2, (full + part) // 2) for full, part in zip(self.size, inner, strict=True)]

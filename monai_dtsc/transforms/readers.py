@@ -11,7 +11,7 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from PIL import Image, ImageOps, ImageSequence
 
 from monai_dtsc.errors import InputError
-from monai_dtsc.transforms.dicom import read_dicom, read_series
+from monai_dtsc.transforms.dicom import read_dicom, read_series, read_with_itk
 from monai_dtsc.transforms.scan import LPS_TO_RAS, Channel, Scan, Source, check_voxels, picture, volume
 
 
@@ -20,7 +20,7 @@ def _read_picture(file: str, channel: Channel) -> Scan:
         page = ImageOps.exif_transpose(page)
         return np.asarray(page if page.mode in ("L", "F", "RGB") or page.mode[0] == "I" else page.convert("RGB"))
 
-    with Image.open(file) as image:
+    with open(file, "rb") as stream, Image.open(stream) as image:  # given a path, Pillow scrambles a rotated TIFF
         pages = getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
         check_voxels((*image.size, pages, len(image.getbands())))
         if pages == 1:
@@ -47,9 +47,14 @@ def _read_itk(file: str, channel: Channel) -> Scan:
     header.ReadImageInformation()
     axes, components = range(header.GetNumberOfDimensions()), header.GetNumberOfComponents()
     check_voxels([*map(header.GetDimensions, axes), components])
-    values = itk.array_from_image(itk.imread(file, imageio=header))
+    kind = (itk.Image if components == 1 else itk.VectorImage)[itk.F, len(axes)]
+    values = read_with_itk(file, header, kind)
     values = values.reshape(*values.shape[: len(axes)], components).transpose(*reversed(axes), len(axes))
-    color = components in (3, 4) and (values.dtype == np.uint8 or "rgb" in header.GetPixelTypeAsString(header.GetPixelType()))
+    pixel, component = (
+        header.GetPixelTypeAsString(header.GetPixelType()),
+        header.GetComponentTypeAsString(header.GetComponentType()),
+    )
+    color = components in (3, 4) and ("rgb" in pixel or component == "unsigned_char")
     affine = np.eye(4)
     for axis in axes[:3]:
         direction = np.array(header.GetDirection(axis))[:3]

@@ -16,7 +16,14 @@ from monai_dtsc.data.settings import Fraction, Keys
 from monai_dtsc.errors import InputError, unknown
 
 BASELINE, BOUND = "supervised", "all labels"
-_PLANNED = {"seed": "seeds", "label_fraction": "label_fractions", "method": "methods", "output_dir": "--output_dir", "fold": "folds", "score_test": "--test"}
+_PLANNED = {
+    "seed": "seeds",
+    "label_fraction": "label_fractions",
+    "method": "methods",
+    "output_dir": "--output_dir",
+    "fold": "folds",
+    "score_test": "--test",
+}
 
 
 def _items(value: Any) -> list[Any]:
@@ -76,7 +83,9 @@ class Arm:
 
     def baseline(self) -> "Arm":
         """It shares every swept key but the method's own."""
-        return Arm(BASELINE, self.fraction, tuple(pair for pair in self.setting if not pair[0].startswith("method_args#")))
+        return Arm(
+            BASELINE, self.fraction, tuple(pair for pair in self.setting if not pair[0].startswith("method_args#"))
+        )
 
 
 def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
@@ -92,7 +101,9 @@ def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
 
 def arms_of(study: Study) -> dict[Arm, dict[str, Any]]:
     """Each arm's keys. A baseline gets all that its methods get, but for their own arguments."""
-    variants = {name: {"method": name} for name in study.methods or ([] if study.variants else ["dtsc"]) if name != BASELINE}
+    variants = {
+        name: {"method": name} for name in study.methods or ([] if study.variants else ["dtsc"]) if name != BASELINE
+    }
     if taken := {BASELINE, BOUND} & study.variants.keys():
         raise InputError(f"A variant cannot be named '{taken.pop()}'. Rename it.")
     variants |= {name: {"method": "dtsc", **keys} for name, keys in study.variants.items()}
@@ -129,6 +140,11 @@ class Run:
 def runs_of(arms: dict[Arm, dict[str, Any]], seeds: list[int], folds: int | None) -> list[Run]:
     """Seed by seed, so that a study cut short has whole pairs. A fold is its run's test split."""
     return [
-        Run(arm, seed, fold, keys | {"seed": seed, "score_test": fold is not None} | ({} if fold is None else {"fold": fold}))
+        Run(
+            arm,
+            seed,
+            fold,
+            keys | {"seed": seed, "score_test": fold is not None} | ({} if fold is None else {"fold": fold}),
+        )
         for seed, fold, (arm, keys) in product(seeds, range(folds) if folds else [None], arms.items())
     ]

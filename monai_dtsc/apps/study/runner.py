@@ -34,7 +34,9 @@ def _settings(config: dict[str, Any], keys: dict[str, Any]) -> TrainSettings:
     for key in keys:
         if key not in TrainSettings.model_fields and key.replace("::", "#").partition("#")[0] not in config:
             raise unknown("key", key, {*TrainSettings.model_fields, *config})
-    given = {key: value for key, value in (config | keys).items() if key in TrainSettings.model_fields and value is not None}
+    given = {
+        key: value for key, value in (config | keys).items() if key in TrainSettings.model_fields and value is not None
+    }
     settings = TrainSettings.of(given)
     find_method(settings.method, settings.method_args)
     return settings
@@ -64,11 +66,24 @@ class _Launcher:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             write_json(folder / "keys.json", {**run.keys, "output_dir": str(folder.absolute())})
-            command = [sys.executable, "-m", "monai.bundle", "run", "training", "--config_file", str(self.folder / "train.json")]
+            command = [
+                sys.executable,
+                "-m",
+                "monai.bundle",
+                "run",
+                "training",
+                "--config_file",
+                str(self.folder / "train.json"),
+            ]
             with open(folder / "console.txt", "wb") as console:
                 if self.stopping:
                     return "stopped"
-                process = subprocess.Popen([*command, "--args_file", str(folder / "keys.json")], stdout=console, stderr=console, env=os.environ | slot)
+                process = subprocess.Popen(
+                    [*command, "--args_file", str(folder / "keys.json")],
+                    stdout=console,
+                    stderr=console,
+                    env=os.environ | slot,
+                )
                 self.processes.append(process)
                 process.wait()
         finally:
@@ -100,12 +115,16 @@ def _claim(folder: Path, config: dict[str, Any], runs: list[Run]) -> None:
     if not path.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
         raise InputError(f"{folder} holds something other than a study. Choose another output_dir.")
     stored = read_versioned(path) if path.exists() else {"format": FORMAT, "config": config, "runs": {}}
-    planned = json.loads(json.dumps({run.name: {key: value for key, value in run.keys.items() if key not in FREE_KEYS} for run in runs}))
+    planned = json.loads(
+        json.dumps({run.name: {key: value for key, value in run.keys.items() if key not in FREE_KEYS} for run in runs})
+    )
     begun = [name for name in stored["runs"] if (folder / "runs" / name / "run.json").exists()]
     changes = differences(stored["config"], config) if begun else []
     changes += [line for name in begun if name in planned for line in differences(stored["runs"][name], planned[name])]
     if changes:
-        raise InputError(f"{folder} holds a study in which {some(dict.fromkeys(changes))}. Undo that, or choose another output_dir.")
+        raise InputError(
+            f"{folder} holds a study in which {some(dict.fromkeys(changes))}. Undo that, or choose another output_dir."
+        )
     write_json(path, {"format": FORMAT, "config": config, "runs": stored["runs"] | planned})
     write_text(folder / "train.json", config_text(config))
     write_text(folder / "logging.conf", template("logging.conf"))
@@ -114,8 +133,12 @@ def _claim(folder: Path, config: dict[str, Any], runs: list[Run]) -> None:
 
 def _check_data(folder: Path, config: dict[str, Any], runs: list[Run]) -> None:
     done = next((run for run in runs if _finished(folder / "runs" / run.name)), None)
-    if done and (changed := changed_cases(folder / "runs" / done.name, cohort_for(_settings(config, done.keys)).table())):
-        raise InputError(f"The data has changed since the study in {folder} began: {some(changed)}. Choose another output_dir.")
+    if done and (
+        changed := changed_cases(folder / "runs" / done.name, cohort_for(_settings(config, done.keys)).table())
+    ):
+        raise InputError(
+            f"The data has changed since the study in {folder} began: {some(changed)}. Choose another output_dir."
+        )
 
 
 def compare(study: Study, folder: Path, test: bool = False, jobs: int | None = None) -> None:
@@ -143,7 +166,9 @@ def compare(study: Study, folder: Path, test: bool = False, jobs: int | None = N
         text, ranking = summarize(study, done, folder, "test" if test else "folds" if folds else "val", len(failures))
         if folds and not failures:
             best = next(arm for arm in ranking if arm.name != BOUND)
-            final = Run(best, study.seeds[0], None, arms[best] | {"seed": study.seeds[0], "score_test": False}, final=True)
+            final = Run(
+                best, study.seeds[0], None, arms[best] | {"seed": study.seeds[0], "score_test": False}, final=True
+            )
             failures += _Launcher(folder, jobs).run([final])
             text += f"\nThe final model ({best.name}), trained across all folds: {folder / 'runs' / final.name}"
     log.info(f"\n{text}\nTables and curves: {folder}")

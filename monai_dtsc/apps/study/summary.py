@@ -32,10 +32,18 @@ def _out_of_fold(runs: list[Run], folder: Path, classes: list[str]) -> list[floa
     for seed in {run.seed for run in runs}:
         mine = [run for run in runs if run.seed == seed]
         if len(mine) == len(folds):
-            pooled = pd.concat(read_table(folder / "runs" / run.name / "predictions.csv", {"image"}).assign(fold=run.fold) for run in mine)
+            pooled = pd.concat(
+                read_table(folder / "runs" / run.name / "predictions.csv", {"image"}).assign(fold=run.fold)
+                for run in mine
+            )
             write_table(folder / "out_of_fold" / f"{mine[0].name.rpartition('-')[0]}.csv", pooled)
             multi_label = read_versioned(folder / "runs" / mine[0].name / "model.json")["thresholds"] is not None
-            aucs.append(mean_auc(pooled[[f"p_{name}" for name in classes]].to_numpy(float), encode(pooled["label"], classes, multi_label)))
+            aucs.append(
+                mean_auc(
+                    pooled[[f"p_{name}" for name in classes]].to_numpy(float),
+                    encode(pooled["label"], classes, multi_label),
+                )
+            )
     return aucs
 
 
@@ -56,7 +64,8 @@ def compare_scores(scores: dict[Arm, dict[Any, float]], overlap: float) -> dict[
 def first_line(results: dict[Arm, dict[str, Any]], metric: str, where: str) -> str:
     said = {word: [arm for arm in results if results[arm]["verdict"] == word] for word in ("helped", "hurt")}
     phrases = [
-        f"{word} with " + ", ".join(
+        f"{word} with "
+        + ", ".join(
             f"{' '.join(filter(None, [arm.name, arm.setting_text]))} at {100 * arm.fraction:g}% of the labels ({100 * results[arm]['difference']:+.1f} points)"
             for arm in arms
         )
@@ -64,8 +73,12 @@ def first_line(results: dict[Arm, dict[str, Any]], metric: str, where: str) -> s
         if arms
     ]
     if not phrases:
-        return f"Training with the unlabelled data cannot be told apart from training without it, by {metric} on {where}."
-    rest = " The other settings cannot be told apart from supervised training." * (sum(map(len, said.values())) < len(results))
+        return (
+            f"Training with the unlabelled data cannot be told apart from training without it, by {metric} on {where}."
+        )
+    rest = " The other settings cannot be told apart from supervised training." * (
+        sum(map(len, said.values())) < len(results)
+    )
     return f"The unlabelled data {', and '.join(phrases)}, by {metric} on {where}.{rest}"
 
 
@@ -89,13 +102,23 @@ def summarize(study: Study, runs: list[Run], folder: Path, side: str, failed: in
     rows = []
     for arm, own in by_arm.items():
         facts = pd.DataFrame([metrics[run.name] | metrics[run.name]["counts"] for run in own])
-        row: dict[str, Any] = {"method": arm.name, "label_fraction": arm.fraction, **dict(arm.setting), "setting": arm.setting_text, "runs": len(own)}
+        row: dict[str, Any] = {
+            "method": arm.name,
+            "label_fraction": arm.fraction,
+            **dict(arm.setting),
+            "setting": arm.setting_text,
+            "runs": len(own),
+        }
         for name in SCORES:
             row[name], row[f"{name}_sd"] = _mean_and_spread([value(run, name) for run in own])
         if side == "folds":
-            row["pooled_auc"], row["pooled_auc_sd"] = _mean_and_spread(_out_of_fold(own, folder, metrics[own[0].name]["classes"]))
+            row["pooled_auc"], row["pooled_auc_sd"] = _mean_and_spread(
+                _out_of_fold(own, folder, metrics[own[0].name]["classes"])
+            )
         row |= results.get(arm, {})
-        row |= {name: facts[name].mean() for name in ("labeled_train", "labeled_val", "unlabeled_train", "training_seconds")}
+        row |= {
+            name: facts[name].mean() for name in ("labeled_train", "labeled_val", "unlabeled_train", "training_seconds")
+        }
         rows.append(row | {"peak_memory_mb": facts["peak_memory_mb"].max()})
     table = pd.DataFrame(rows)
 
@@ -105,6 +128,14 @@ def summarize(study: Study, runs: list[Run], folder: Path, side: str, failed: in
     notes += [note for note in sample["warnings"] if note.startswith(("LEAKY", "Patient separation"))]
     notes += ["Fewer than 3 seeds or folds say little about the spread."] * (len(study.seeds) * folds < 3)
     table = table.assign(leaky=True) if sample["leaky"] else table
-    text = write_outputs(folder, "test" if side == "test" else "results", table, first_line(results, study.metric, WHERE[side]), notes, study, side)
+    text = write_outputs(
+        folder,
+        "test" if side == "test" else "results",
+        table,
+        first_line(results, study.metric, WHERE[side]),
+        notes,
+        study,
+        side,
+    )
     order = np.argsort(-table[study.metric].fillna(0).to_numpy(), kind="stable")
     return text, [list(by_arm)[place] for place in order]
