@@ -39,15 +39,6 @@ def bundle_root() -> str:
     return str((folder.parent if folder.name == "configs" else folder).absolute())
 
 
-def _as_typed(value: Any) -> Any:
-    """MONAI turns every # in a config into ::, and the command line gives null as text."""
-    if isinstance(value, list):
-        return list(map(_as_typed, value))
-    if isinstance(value, str):
-        return None if value == "null" else value.replace("::", "#")
-    return value
-
-
 class Config:
     """The config that is being run."""
 
@@ -70,8 +61,7 @@ class Config:
                 and not any(f"{ref}::".startswith(f"{key}::") for ref in used)
             ):
                 raise unknown("key", key.replace("::", "#"), known)
-        values = {key: _as_typed(self.parser.get_parsed_content(key)) for key in config if key in kind.model_fields}
-        return kind.of({key: value for key, value in values.items() if value is not None})
+        return kind.of({key: self.parser.get_parsed_content(key) for key in config if key in kind.model_fields})
 
     def parts(self, kind: type[Keys]) -> dict[str, Any]:
         """The entries that say what is trained and how, as written."""

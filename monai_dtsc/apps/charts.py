@@ -8,6 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from sklearn.calibration import calibration_curve
 from sklearn.decomposition import PCA
 from sklearn.metrics import roc_curve
@@ -20,9 +21,7 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.formatter.use_mathtext": False,
-    "axes.prop_cycle": matplotlib.cycler(
-        color=[matplotlib.colormaps["tab20"]((2 * k + k // 10) % 20) for k in range(20)]
-    ),
+    "axes.prop_cycle": cycler(color=[matplotlib.colormaps["tab20"]((2 * k + k // 10) % 20) for k in range(20)]),
 }
 
 

@@ -47,12 +47,23 @@ def check(folder: str, bundle: str | None, sheet: Path, keys: dict[str, Any]) ->
         raise InputError(
             f"{sheet} would lie inside {folder}, which is never written to. Choose another place with --sheet."
         )
-    cohort = cohort_for(TrainSettings.of({**given, **keys, "dataset_dir": folder}))
+    settings = TrainSettings.of({**given, **keys, "dataset_dir": folder})
+    lenient = {"skip_unreadable": True, "allow_leaks": True}  # to show everything before refusing anything
+    cohort = cohort_for(settings.model_copy(update=lenient))
     log.info(cohort.summary())
     perturb = ConfigParser(config).get_parsed_content("perturb") or default_perturbation()
     with atomic(sheet) as file:
         contact_sheet(cohort, perturb).save(file, "PNG")
-    log.info(
-        f"Unreadable or missing: {cohort.left_out['note'].str.startswith('skipped').sum()}. Leaks: {'yes' if cohort.leaky else 'none found'}."
-    )
+    skipped = cohort.left_out["note"].str.startswith("skipped").sum()
+    log.info(f"Unreadable or missing: {skipped}. Leaks: {'yes' if cohort.leaky else 'none found'}.")
     log.info(f"Cases and their views: {sheet}")
+
+    refusals = []
+    for key, found in (("skip_unreadable", skipped), ("allow_leaks", cohort.leaky)):
+        if found and not getattr(settings, key):
+            try:
+                cohort_for(settings.model_copy(update=lenient | {key: False}))
+            except InputError as error:
+                refusals.append(str(error))
+    if refusals:
+        raise InputError("Training would stop here. " + "\n".join(refusals))

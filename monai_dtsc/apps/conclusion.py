@@ -41,7 +41,7 @@ def _peak_megabytes(device: torch.device) -> float | None:
 
 @torch.no_grad()
 def _apply_temperature(network: nn.Module, temperature: float, image: torch.Tensor) -> bool:
-    """Into the last layer, so that every copy of the model is calibrated. False if that layer does not give the logits."""
+    """Into the last layer, so that every copy of the model is calibrated. False if that does not scale the logits."""
     layers = [module for module in network.modules() if isinstance(module, nn.Linear)]
     if not layers:
         return False
@@ -61,8 +61,8 @@ def _calibrate(
     marks, notes = cohort.marks(cases), []
     if cases["group"].nunique() < calibration.MIN_PATIENTS:
         return logits, [
-            f"Validation has {cases['group'].nunique()} labelled patients, and calibrating takes {calibration.MIN_PATIENTS}. "
-            "Probabilities are not calibrated, and every prediction is marked uncertain."
+            f"Validation has {cases['group'].nunique()} labelled patients, and calibrating takes "
+            f"{calibration.MIN_PATIENTS}. Probabilities are not calibrated, and every prediction is marked uncertain."
         ]
     temperature = calibration.fit_temperature(logits, marks, task)
     image = cohort.dataset(cases)[[0]]["image"].to(next(network.parameters()).device)
@@ -160,9 +160,9 @@ def conclude(
     }
     write_json(folder / "metrics.json", metrics)
     write_report(folder, model, cohort, cases, outputs, references, metrics, record)
-    counts = metrics["counts"]
+    counts, chosen = metrics["counts"], facts["chosen"]
     log.info(
-        f"Kept the {facts['chosen']['network']} of step {facts['chosen']['step']}, from {counts['labeled_train']} training "
+        f"Kept the {chosen['network']} of step {chosen['step']}, from {counts['labeled_train']} training "
         f"and {counts['labeled_val']} validation labels. Training ran at {facts['rows_per_second']:.0f} rows a second."
     )
     for title, each in titles.items():

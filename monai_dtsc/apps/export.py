@@ -191,7 +191,10 @@ def export(run: Path, out: Path, authors: str, data_source: str | None) -> None:
         write_files(draft, files)
         for folder in ("models", "docs"):
             (draft / folder).mkdir()
-        reading = about.reading | {"label_pattern": None, "classes": {}}  # they describe the training site's files
+        reading: dict[str, Any] = about.reading | {
+            "label_pattern": None,
+            "classes": {},
+        }  # they describe the training site's files
         replace(model, description=replace(about, reading=reading)).save(draft / "models")
         _write_graphs(model, draft / "models")
         write_page(

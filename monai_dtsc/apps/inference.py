@@ -138,7 +138,8 @@ class InferenceJob:
         write_table(self.folder / "predictions.csv", table)
         good = table[table["error"] == ""]
         log.info(
-            f"Wrote {self.folder / 'predictions.csv'}: {len(good)} cases, of which {good['review'].sum()} should go to a person."
+            f"Wrote {self.folder / 'predictions.csv'}: {len(good)} cases, "
+            f"of which {good['review'].sum()} should go to a person."
         )
         self._score(good)
         if self.settings.explain:
@@ -151,7 +152,8 @@ class InferenceJob:
         if len(failed):
             first = f"{failed['image'].iloc[0]}: {failed['error'].iloc[0]}"
             raise RunError(
-                f"{len(failed)} of the cases have no prediction, such as {first}. See the column error in predictions.csv."
+                f"{len(failed)} of the cases have no prediction, such as {first}. "
+                "See the column error in predictions.csv."
             )
 
     def _score(self, good: pd.DataFrame) -> None:
@@ -165,7 +167,8 @@ class InferenceJob:
         notes += ["LEAKY: the model's own split shared patients or images between its sides."] * about.leaky
         if others := set(classes_in(cases["label"], self.model.task.multi_label)) - set(about.classes):
             notes.append(
-                f"The model has no class {some(sorted(others))}, so those labels are not scored. Rename them with the key classes."
+                f"The model has no class {some(sorted(others))}, so those labels are not scored. "
+                "Rename them with the key classes."
             )
         if scores:
             notes += self._seen(cases["image"]) + cautions("These cases", scores)

@@ -1,4 +1,4 @@
-"""The labelled training cases that a new case is compared with. They stay in the run's folder, and are never exported."""
+"""The labelled training cases that a new case is compared with. They are never exported."""
 
 from dataclasses import dataclass
 from pathlib import Path

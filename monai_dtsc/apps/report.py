@@ -67,9 +67,10 @@ def _feature_charts(
 def _cards(
     model: Model, cohort: Cohort, references: References, cases: pd.DataFrame, logits: torch.Tensor, limit: float
 ) -> list[dict[str, Any]]:
-    """The cases that the model gets wrong most firmly, while it gives their label less than `limit`."""
+    """The cases that the model gets wrong most firmly, with less than `limit` of doubt."""
     probabilities, marks = model.probabilities(logits), cohort.marks(cases)
     wrong = (decide(probabilities, model.description.thresholds) != marks) & (marks >= 0)
+    wrong &= (marks == 0) | cohort.multi_label  # with one class a case, it is the class said that counts
     belief = np.where(wrong, np.where(marks == 1, probabilities, 1 - probabilities), np.inf).min(axis=1)
     chosen = [place for place in np.argsort(belief)[:CARDS] if belief[place] < limit]
     dataset = cohort.dataset(cases)

@@ -37,15 +37,17 @@ def score_cases(
 ) -> dict[str, Any] | None:
     """None if no case has a label. `thresholds` marks multi-label data."""
     marks = encode(cases["label"], classes, thresholds is not None)
-    labeled = (marks >= 0).any(axis=1)
+    labeled = marks.max(axis=1) >= 0
 
     def part(chosen: np.ndarray) -> dict[str, Any]:
-        rows = (probabilities[chosen], marks[chosen], cases["group"].to_numpy()[chosen])
-        return score(*(by_patient(*rows) if settings.score_by == "patient" else rows), classes, thresholds)
+        said, truth, patients = probabilities[chosen], marks[chosen], cases["group"].to_numpy()[chosen]
+        if settings.score_by == "patient":
+            said, truth, patients = by_patient(said, truth, patients)
+        return score(said, truth, patients, classes, thresholds)
 
     if not labeled.any():
         return None
-    result = part(labeled) | {"scored_by": settings.score_by}
+    result: dict[str, Any] = part(labeled) | {"scored_by": settings.score_by}
     for name in settings.breakdown:
         values = _column(cases, name).to_numpy()
         result.setdefault("by", {})[name] = {

@@ -28,7 +28,7 @@ def bundle_names() -> list[str]:
 def config_text(value: Any, indent: str = "") -> str:
     """JSON with as many entries on a line as fit, so that a config can be read at a glance."""
     flat, inner = json.dumps(value), indent + "  "
-    if not isinstance(value, dict | list) or (indent and len(flat) + len(inner) < _WIDTH - 16):
+    if not isinstance(value, dict | list) or (indent and len(flat) + len(inner) < _WIDTH - 8):
         return flat
     pairs = (
         [(f"{json.dumps(key)}: ", item) for key, item in value.items()]
@@ -62,7 +62,8 @@ def metadata(task: str, description: str, modality: str) -> dict[str, Any]:
         "intended_use": "Research only. This is not a medical device.",
         "data_type": modality,
         "references": [
-            "Zhang et al., Judge Like a Real Doctor: Dual Teacher Sample Consistency Framework for Semi-supervised Medical Image Classification"
+            "Zhang et al., Judge Like a Real Doctor: Dual Teacher Sample Consistency Framework "
+            "for Semi-supervised Medical Image Classification"
         ],
     }
 

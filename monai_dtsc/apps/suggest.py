@@ -19,7 +19,7 @@ SHORTLIST = 5
 
 
 def choose(doubt: np.ndarray, features: np.ndarray, patients: np.ndarray, count: int) -> np.ndarray:
-    """Shortlist the most doubtful, one a patient while that is enough. Cluster those, and take each cluster's centre."""
+    """Shortlist the most doubtful, one a patient while that is enough. Take the centres of their clusters."""
     order = np.argsort(-doubt, kind="stable")
     turn = pd.Series(patients[order]).groupby(patients[order]).cumcount().to_numpy()
     order = order[np.argsort(turn, kind="stable")][: max(count, min(SHORTLIST * count, (turn == 0).sum()))]
@@ -50,6 +50,7 @@ def suggest(run: Path, count: int, out: Path | None, dataset_dir: str | None) ->
     )  # without the model's guess, which would sway the reader
     write_table(out, table[["image", "label", "patient", "doubt"]])
     log.info(
-        f"Wrote {len(table)} cases to {out}. Fill in the column label, and add --more_labels {out} to the run's command."
+        f"Wrote {len(table)} cases to {out}. Fill in the column label, "
+        f"and add --more_labels {out} to the run's command."
     )
     return out

@@ -1,5 +1,6 @@
 """What train.json leaves to the package: reading its keys and data, and seeing the run through."""
 
+import atexit
 import json
 import logging
 import math
@@ -35,14 +36,17 @@ from monai_dtsc.handlers.resume import ResumeHandler, seed_everything
 from monai_dtsc.handlers.selection import SelectionHandler
 from monai_dtsc.handlers.training_log import TrainingLogHandler
 from monai_dtsc.losses import Task
-from monai_dtsc.methods.registry import find_method
+from monai_dtsc.methods.registry import checked_arguments
 from monai_dtsc.networks import Classifier, bf16_is_sound, has_bf16, logits_of, to_channels_last, unwrap
 from monai_dtsc.seeds import derive_seed
 from monai_dtsc.storage import write_json
 
 log = logging.getLogger(__name__)
 PACKAGES = ("monai-dtsc", "monai", "torch", "pytorch-ignite", "timm", "numpy")
-DEMONSTRATION = "This is generated demonstration data, so its scores say nothing of real cases. To use your own, add --dataset_dir FOLDER."
+DEMONSTRATION = (
+    "This is generated demonstration data, so its scores say nothing of real cases. "
+    "To use your own, add --dataset_dir FOLDER."
+)
 
 
 def cohort_for(settings: TrainSettings) -> Cohort:
@@ -64,6 +68,7 @@ def _join_ranks(device: torch.device) -> torch.device:
         torch.backends.cudnn.benchmark = True
     if launched and not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(dist.destroy_process_group)
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     return device
 
@@ -75,7 +80,7 @@ class TrainingJob:
         self.began = time.monotonic()
         self.config = Config("train.json")
         given = self.config.settings(TrainSettings)
-        find_method(given.method, given.method_args)
+        checked_arguments(given.method, given.method_args)
         given.with_preset(2)
         if given.weights and not Path(given.weights).exists():
             raise InputError(
@@ -155,8 +160,9 @@ class TrainingJob:
                 self._run(trainer, method, handlers, record)
             except torch.OutOfMemoryError as error:
                 raise RunError(
-                    f"Out of memory on {self.device}. Lower unlabeled_batch ({self.settings.unlabeled_batch}), labeled_batch "
-                    f"({self.settings.labeled_batch}) or image_size ({self.settings.image_size}), or choose a smaller backbone."
+                    f"Out of memory on {self.device}. Lower unlabeled_batch ({self.settings.unlabeled_batch}), "
+                    f"labeled_batch ({self.settings.labeled_batch}) or image_size ({self.settings.image_size}), "
+                    "or choose a smaller backbone."
                 ) from error
 
     def _steps(self, trainer: Any, method: SemiSupervisedHandler) -> int:
@@ -185,7 +191,8 @@ class TrainingJob:
             ranks.on_first(lambda: write_json(self.folder / "run.json", record))
         trainer.state.max_epochs, trainer.state.max_iters = None, record["steps"]
         log.info(
-            f"Method {settings.method}, preset {settings.preset}: {self.network_config.get('backbone', type(network).__name__)} "
+            f"Method {settings.method}, preset {settings.preset}: "
+            f"{self.network_config.get('backbone', type(network).__name__)} "
             f"for {record['steps']} steps on {self.device}, in {record['precision']}."
         )
         validation = self.cohort.side("val", True)

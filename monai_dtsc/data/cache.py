@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from filelock import FileLock
 
 from monai_dtsc.cache_folder import cache_root
 from monai_dtsc.data.parallel import parallel_map
@@ -68,7 +69,9 @@ def _decode(preprocess: Preprocess, sources: Sequence[Source]) -> Decoded | str:
         values = scan.values.astype(np.float32, order="C")
         values -= values.min()
         values *= 1023 / (values.max() or 1)
-        content = hashlib.sha256((values + 0.4321).astype(np.uint16)).hexdigest()[:24]  # no whole ratio ties at .4321
+        content = hashlib.sha256((values + 0.4321).astype(np.uint16).data).hexdigest()[
+            :24
+        ]  # no whole ratio ties at .4321
         return Decoded(preprocess.compact(scan), thumbnail(values), content, "x".join(map(str, values.shape[1:])))
     except Exception as error:  # decoders raise every kind
         return reason_for(error)
@@ -106,6 +109,12 @@ class Cache:
 
     def decode(self, cases: pd.Series, preprocess: Preprocess, workers: int | None) -> pd.DataFrame:
         """For each case its `segment`, `slot`, `content` and `shape`, or else its `problem`."""
+        with FileLock(
+            self.folder / f"{digest(preprocess)}.lock", mode=0o600
+        ):  # so that other ranks and runs wait for the result
+            return self._decode_missing(cases, preprocess, workers)
+
+    def _decode_missing(self, cases: pd.Series, preprocess: Preprocess, workers: int | None) -> pd.DataFrame:
         prefix = digest(preprocess)
         keys = cases.map(key_of)
         index = self._index(prefix)

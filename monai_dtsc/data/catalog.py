@@ -54,7 +54,8 @@ def _from_folders(cases: pd.DataFrame) -> pd.DataFrame:
 
 
 def _from_medmnist(file: Path) -> tuple[pd.DataFrame, bool]:
-    rows, multi_label = [], False
+    rows: list[tuple[object, ...]] = []
+    multi_label = False
     try:
         with np.load(file) as arrays:
             for side in ("train", "val", "test"):

@@ -18,7 +18,8 @@ from monai_dtsc.errors import InputError, some, unknown
 _NAMES = {
     "image": [
         "image",
-        "images img imagepath imgpath path filepath file filename imagefile imagefilename imagename imageid imageindex isicid scan",
+        "images img imagepath imgpath path filepath file filename imagefile "
+        "imagefilename imagename imageid imageindex isicid scan",
     ],
     "label": ["label", "labels class classname category diagnosis dx target finding findings findinglabels"],
     "patient": ["patient", "patientid subject subjectid participant participantid ptid mrn", "lesion lesionid"],

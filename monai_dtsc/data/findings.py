@@ -41,12 +41,15 @@ def tidy(
     spellings: dict[str, str | None] = {name.casefold(): name for name, _ in reversed(counts.most_common())}
     spellings |= {name.casefold(): name for name in (*known, *([NO_FINDING] if separator else []))}
     spellings |= {old.casefold(): new or None for old, new in renamed.items()}
+    spellings |= {old: "" for old, new in spellings.items() if (new or "").casefold() in ("unlabeled", "unlabelled")}
 
     def rewrite(label: str) -> str | None:
-        if not label or not separator:
+        if not label or not separator or spellings.get(label.casefold()) == "":
             return label and spellings[label.casefold()]
         named = [
-            (mark, new) for mark, name in pieces(label) if (new := spellings[name.casefold()]) not in (None, NO_FINDING)
+            (mark, new)
+            for mark, name in pieces(label)
+            if (new := spellings[name.casefold()]) not in (None, "", NO_FINDING)
         ]
         present = sorted({name for mark, name in named if not mark and name})
         return "|".join(

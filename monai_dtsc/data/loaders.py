@@ -59,7 +59,8 @@ class StepLoader:
     def __init__(self, dataset: Any, batch_size: int, seed: int = 0, balance: bool = False, workers: int = 0) -> None:
         if batch_size % ranks.world_size():
             raise InputError(
-                f"A batch of {batch_size} cannot be shared by {ranks.world_size()} processes. Change labeled_batch and unlabeled_batch."
+                f"A batch of {batch_size} cannot be shared by {ranks.world_size()} processes. "
+                "Change labeled_batch and unlabeled_batch."
             )
         self.dataset, self.batch_size, self.seed, self.workers, self._start = dataset, batch_size, seed, workers, 0
         labels = getattr(dataset, "labels", None)

@@ -11,6 +11,17 @@ from monai_dtsc.errors import InputError, unknown
 from monai_dtsc.transforms.preprocess import WINDOWS
 
 
+def as_typed(value: Any) -> Any:
+    """MONAI turns every # in a config into ::, and the command line gives null as text."""
+    if isinstance(value, dict):
+        return {key: as_typed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_typed, value))
+    if isinstance(value, str):
+        return None if value == "null" else value.replace("::", "#")
+    return value
+
+
 def _listed(value: Any) -> list[Any]:
     values = value if isinstance(value, list | tuple) else [] if value is None else [value]
     return [str(each) if isinstance(each, Path) else each for each in values]
@@ -63,11 +74,11 @@ class Keys(BaseModel):
         for key in keys.keys() - cls.model_fields.keys():
             raise unknown("key", key, cls.model_fields)
         try:
-            return cls(**keys)
+            return cls(**{key: value for key, value in as_typed(dict(keys)).items() if value is not None})
         except ValidationError as error:
             first = error.errors()[0]
-            key, reason = first["loc"][0], first["msg"].removeprefix("Value error, ")
-            raise InputError(f"Key {key} cannot be {keys.get(str(key))!r}: {reason}.") from None
+            name, reason = first["loc"][0], first["msg"].removeprefix("Value error, ")
+            raise InputError(f"Key {name} cannot be {keys.get(str(name))!r}: {reason}.") from None
 
 
 class ReadSettings(Keys):

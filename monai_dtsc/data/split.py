@@ -85,7 +85,8 @@ def assign_folds(cases: pd.DataFrame, settings: DataSettings, multi_label: bool)
         torn = pool["image"][(values.groupby(pool["group"]).transform("nunique") > 1) | (values == "")]
         if len(torn) or values.nunique() < 2:
             raise InputError(
-                f"fold_column {settings.fold_column} needs two or more values, and one for each patient. Check {some(torn) or 'it'}."
+                f"fold_column {settings.fold_column} needs two or more values, and one for each patient. "
+                f"Check {some(torn) or 'it'}."
             )
         folds = pd.Series(pd.factorize(values, sort=True)[0], pool.index)
     else:

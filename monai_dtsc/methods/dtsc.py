@@ -88,7 +88,7 @@ class DTSCHandler(SemiSupervisedHandler):
             self.scatter_teacher.follow("projector", projector)
 
     def loss_terms(self, step: Step) -> dict[str, Tensor]:
-        scattering = step.progress < self.scatter_fraction
+        scattering = step.progress < self.scatter_fraction and bool(self.heads.pieces)  # not in a second `run`
         student = step.student.features
         teacher = step.run((self.scatter_teacher if scattering else self.teacher).network, step.view(1)).features
         self.pool.add_views(student, teacher)

@@ -92,7 +92,8 @@ class NoTeacherGAHandler(NoTeacherHandler):
         self.values = logits.new_tensor(self.given or self.prevalence or [1] * logits.shape[1])
         if len(self.values) != logits.shape[1]:
             raise InputError(
-                f"gamma or prevalence has {len(self.values)} values. Give one for each of the {logits.shape[1]} classes."
+                f"gamma or prevalence has {len(self.values)} values. "
+                f"Give one for each of the {logits.shape[1]} classes."
             )
         if not self.given:
             try:

@@ -11,7 +11,7 @@ from monai_dtsc.losses.consistency import pseudo_label_loss
 
 
 class PseudoLabelHandler(SemiSupervisedHandler):
-    """The network's own confident predictions become labels. `ramp` is the share of the run over which `weight` rises."""
+    """The network's own confident predictions become labels. `weight` rises over the share `ramp` of the run."""
 
     default_ema = 0.9
 

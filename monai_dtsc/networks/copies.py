@@ -22,7 +22,7 @@ def clean_copy(network: nn.Module) -> nn.Module:
 
 
 def sibling(network: nn.Module, reinitialize: str = "head") -> nn.Module:
-    """A copy that starts differently: in its last `Linear` ("head"), which keeps pretrained weights, or in "all" layers."""
+    """A copy that starts differently in "all" layers, or only in its "head", which keeps pretrained weights."""
     if reinitialize not in ("head", "all"):
         raise unknown("reinitialize", reinitialize, ["head", "all"])
     twin = clean_copy(network)

@@ -19,7 +19,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def bf16_is_sound(network: Callable[..., Any], inputs: Tensor) -> bool:
-    """On a CPU, torch's bfloat16 gradients are garbage for 3D convolutions, and for 2D ones that stride over one pixel."""
+    """On a CPU, torch's bfloat16 gradients can be garbage in 3D convolutions, and in 2D ones over a single pixel."""
     if inputs.device.type != "cpu":
         return True
     modules = network.modules() if isinstance(network, nn.Module) else ()

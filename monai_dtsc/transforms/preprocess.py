@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from monai.transforms import Transform
-from nibabel import orientations, processing
+from nibabel import affines, orientations, processing
 from torch import Tensor
 
 from monai_dtsc.errors import InputError
@@ -43,7 +43,7 @@ def _upright(scan: Scan) -> Scan:
     affine = scan.affine @ orientations.inv_ornt_aff(turn, scan.values.shape[1:])
     values = np.moveaxis(orientations.apply_orientation(np.moveaxis(scan.values, 0, -1), turn), -1, 0)
     scan = Scan(values, affine, scan.color, scan.ct)
-    spacing = nibabel.affines.voxel_sizes(affine)
+    spacing = affines.voxel_sizes(affine)
     axes = affine[:3, :3] / spacing
     if np.allclose(axes.T @ axes, np.eye(3), atol=0.02):
         return scan
@@ -57,9 +57,11 @@ def load_case(sources: Sequence[Source], channel: Channel = None) -> Scan:
         grid = first.values.shape[1:]
         if other.dims != first.dims or (first.dims == 2 and other.values.shape[1:] != grid):
             raise InputError("its sequences differ in shape")
-        if first.dims == 3 and (
-            other.values.shape[1:] != grid or not np.allclose(other.affine, first.affine, atol=0.01)
-        ):  # type: ignore[arg-type]
+        if (
+            first.affine is not None
+            and other.affine is not None
+            and (other.values.shape[1:] != grid or not np.allclose(other.affine, first.affine, atol=0.01))
+        ):
             other = _per_channel(other, processing.resample_from_to, (grid, first.affine))
         first = Scan(np.concatenate([first.values, other.values]), first.affine, ct=first.ct)
     return first
@@ -67,7 +69,7 @@ def load_case(sources: Sequence[Source], channel: Channel = None) -> Scan:
 
 def extent_of(scan: Scan) -> np.ndarray:
     """A volume's sides in millimetres."""
-    return nibabel.affines.voxel_sizes(scan.affine) * scan.values.shape[1:]
+    return affines.voxel_sizes(scan.affine) * scan.values.shape[1:]
 
 
 def colorfulness(scan: Scan) -> float:
@@ -143,7 +145,9 @@ class Preprocess(Transform):
         if scan.color and self.channels == 1:
             values = np.einsum("c,c...->...", np.array([0.299, 0.587, 0.114], np.float32), values)[None]
         if self.window:
-            values = (np.clip(values.astype(np.float32), *self.window) - self.window[0]) / np.ptp(self.window)
+            values = (values.astype(np.float32).clip(self.window[0], self.window[1]) - self.window[0]) / np.ptp(
+                self.window
+            )
         if self.keep_slices:
             values = np.moveaxis(values, min((3, 2, 1), key=lambda axis: values.shape[axis]), 3)
             inner[2] = min(inner[2], values.shape[3])

@@ -10,7 +10,7 @@ from monai_dtsc.apps.cli import main
 from monai_dtsc.apps.scaffold import TEMPLATES
 from monai_dtsc.apps.study import read_study, runner
 from monai_dtsc.apps.study.plan import arms_of
-from monai_dtsc.methods.registry import find_method
+from monai_dtsc.methods.registry import checked_arguments
 from tests.making import TINY, metrics, table
 
 
@@ -108,4 +108,11 @@ def test_a_killed_study_repeats_no_finished_run(pictures, tmp_path, launched):
 def test_shipped_studies_are_valid_and_have_their_baseline(name):
     arms = arms_of(read_study(name, {}, {}))
     for arm, keys in arms.items():
-        assert find_method(keys["method"], keys["method_args"]) and (arm.baseline() in arms or arm.name == "all labels")
+        assert checked_arguments(keys["method"], keys["method_args"]) == keys["method_args"]
+        assert arm.baseline() in arms or arm.name == "all labels"
+
+
+def test_each_job_gets_its_own_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in runner._Launcher(tmp_path, None).slots.queue] == ["4", "6"]

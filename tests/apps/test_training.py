@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from monai_dtsc import load_model
 from monai_dtsc.apps.cli import main
 from monai_dtsc.apps.scaffold import bundle_names
-from monai_dtsc.methods import METHODS
+from monai_dtsc.methods import METHODS, create_method
 from tests.making import ROOT, class_folders, command, config, dicom, metrics, refused, stripes, table, train, weights
 
 
@@ -46,6 +46,7 @@ def test_demonstration_data_is_named_as_such(tmp_path, monkeypatch):
         ({"dataset_dir": ""}, ["dataset_dir", "empty"]),
         ({"method": "dstc"}, ["'dstc'"]),
         ({"method_args#lamda_r": 0}, ["'lambda_r'"]),
+        ({"method_args#lambda_r": "much"}, ["lambda_r", "'much'"]),
         ({"preset": "fast"}, ["'fast'"]),
         ({"backbone": "resnet81"}, ["'resnet81'"]),
         ({"label_fraction": 10}, ["label_fraction"]),
@@ -67,6 +68,7 @@ def test_the_command_prints_a_short_error(tmp_path):
 
 
 def test_keys_mean_what_they_say(pictures, tmp_path):
+    assert create_method("dtsc", {"predictor": "false"}, unlabeled_loader=[]).predictor is False
     (tmp_path / "scans #1").symlink_to(pictures)
     train(tmp_path / "run", dataset_dir=tmp_path / "scans #1", amp="false", max_steps="null", max_epochs=2)
     assert "in float32" in (tmp_path / "run" / "log.txt").read_text()
@@ -210,3 +212,12 @@ def test_check_shows_the_data_and_a_contact_sheet(pictures, tmp_path, capsys):
         "42 labelled and 172 unlabelled" in capsys.readouterr().out and (tmp_path / "sheet.png").stat().st_size > 10_000
     )
     assert main(["check", str(pictures), "--exlude", "x"]) == 1 and "'exclude'" in capsys.readouterr().err
+
+
+def test_check_shows_the_counts_and_then_every_reason_to_refuse(tmp_path, capsys):
+    data = class_folders(tmp_path / "data", {"train/a": 3, "train/b": 3, "test/a": 1})
+    (data / "test" / "a" / "copy.png").write_bytes((data / "train" / "a" / "001.png").read_bytes())
+    (data / "train" / "a" / "broken.png").write_text("no")
+    assert main(["check", str(data), "--sheet", str(tmp_path / "sheet.png")]) == 1
+    shown = capsys.readouterr()
+    assert "9 cases" in shown.out and "broken.png" in shown.err and "copy.png (test)" in shown.err

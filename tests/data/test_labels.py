@@ -84,6 +84,9 @@ def test_keys_name_columns_and_merge_or_drop_classes(tmp_path):
     keys = {"image_column": "pic", "label_column": "Grade", "patient_column": "who"}
     found = cohort(tmp_path, classes={"b": "a", "d": None}, **keys)
     assert found.classes == ["a", "c"] and found.counts()["unused"] == 3 and len(found.table()) == 12
+    assert (
+        cohort(tmp_path, classes={"c": "null", "d": "unlabeled"}, **keys).cases["label"].tolist() == ["a", "b", ""] * 3
+    )
     with refused("'e'"):
         cohort(tmp_path, classes={"e": "a"}, **keys)
 

@@ -31,9 +31,11 @@ _LATEX = {
     "±": r"$\pm$",
 }
 _METHOD = {
-    "val": "Each run chose its weights on this validation data, so all scores are a little high. The spread is over seeds; it leaves out the luck of which cases are in the split.",
+    "val": "Each run chose its weights on this validation data, so all scores are a little high. "
+    "The spread is over seeds; it leaves out the luck of which cases are in the split.",
     "test": "The spread is over seeds; it leaves out the luck of which cases are in the split.",
-    "folds": "The spread is over folds and seeds, and the test is corrected for the overlap of the folds' training data.",
+    "folds": "The spread is over folds and seeds, and the test is "
+    "corrected for the overlap of the folds' training data.",
 }
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from fire.parser import DefaultParseValue
 from pydantic import BeforeValidator, Field
 
 from monai_dtsc.apps.scaffold import TEMPLATES
@@ -59,7 +58,10 @@ def read_study(file: str | None, options: dict[str, Any], keys: dict[str, Any]) 
     content |= {name: value for name, value in options.items() if value is not None}
     if options.get("sweep"):
         pairs = [text.partition("=") for text in options["sweep"]]
-        content["sweep"] = {key: DefaultParseValue(f"[{values}]") for key, _, values in pairs}
+        try:
+            content["sweep"] = {key: yaml.safe_load(f"[{values}]") for key, _, values in pairs}
+        except yaml.YAMLError as error:
+            raise InputError(f"Cannot read --sweep {options['sweep'][0]}. Write it as KEY=A,B.") from error
     for single in ("label_fraction", "method", "seed"):
         if single in keys:
             content[_PLANNED[single]] = keys.pop(single)

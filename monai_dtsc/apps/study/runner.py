@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 from monai_dtsc.apps.reopen import add_test_scores
 from monai_dtsc.apps.run_folder import FREE_KEYS, changed_cases, differences, locked, read_record, refuse_inside
@@ -24,7 +25,7 @@ from monai_dtsc.apps.training import cohort_for
 from monai_dtsc.data import Cohort
 from monai_dtsc.data.parallel import usable_cores
 from monai_dtsc.errors import InputError, RunError, some, unknown
-from monai_dtsc.methods.registry import find_method
+from monai_dtsc.methods.registry import checked_arguments
 from monai_dtsc.storage import FORMAT, read_versioned, write_json, write_text
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def _settings(config: dict[str, Any], keys: dict[str, Any]) -> TrainSettings:
         key: value for key, value in (config | keys).items() if key in TrainSettings.model_fields and value is not None
     }
     settings = TrainSettings.of(given)
-    find_method(settings.method, settings.method_args)
+    checked_arguments(settings.method, settings.method_args)
     return settings
 
 
@@ -65,6 +66,9 @@ class _Launcher:
         folder, slot = self.folder / "runs" / run.name, self.slots.get()
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / ".lock"):  # a run that outlived a killed study may still be going
+                if _finished(folder):
+                    return None
             write_json(folder / "keys.json", {**run.keys, "output_dir": str(folder.absolute())})
             command = [
                 sys.executable,
@@ -114,7 +118,7 @@ def _claim(folder: Path, config: dict[str, Any], runs: list[Run]) -> None:
     path = folder / "study.json"
     if not path.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
         raise InputError(f"{folder} holds something other than a study. Choose another output_dir.")
-    stored = read_versioned(path) if path.exists() else {"format": FORMAT, "config": config, "runs": {}}
+    stored: dict[str, Any] = read_versioned(path) if path.exists() else {"format": FORMAT, "config": config, "runs": {}}
     planned = json.loads(
         json.dumps({run.name: {key: value for key, value in run.keys.items() if key not in FREE_KEYS} for run in runs})
     )

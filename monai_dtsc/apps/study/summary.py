@@ -66,7 +66,8 @@ def first_line(results: dict[Arm, dict[str, Any]], metric: str, where: str) -> s
     phrases = [
         f"{word} with "
         + ", ".join(
-            f"{' '.join(filter(None, [arm.name, arm.setting_text]))} at {100 * arm.fraction:g}% of the labels ({100 * results[arm]['difference']:+.1f} points)"
+            f"{' '.join(filter(None, [arm.name, arm.setting_text]))} at {100 * arm.fraction:g}% of the labels "
+            f"({100 * results[arm]['difference']:+.1f} points)"
             for arm in arms
         )
         for word, arms in said.items()
