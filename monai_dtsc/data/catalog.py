@@ -184,7 +184,8 @@ def read_catalog(settings: ReadSettings, cache: Cache | None = None, known: Sequ
             if not known and not any("label" in table.values for table in tables):
                 columns = some((name.removeprefix("column:") for name in tables[0].values), 12)
                 raise InputError(
-                    f"{tables[0].path.name}: no column is clearly the label (of {columns}). Set label_column."
+                    f"{tables[0].path.name}: no column is clearly the label (of {columns}). "
+                    "Set label_column to it, or to a list if each class has a column."
                 )
         elif settings.label_pattern:
             found = [re.search(settings.label_pattern, paths[0]) for paths in cases["paths"]]

@@ -36,7 +36,6 @@ _SIDES = {
     "": "unlabeled unlabelled",
 }
 SIDES = {word: side for side, words in _SIDES.items() for word in words.split()}
-_MARKS = {"1": 1, "1.0": 1, "1,0": 1, "true": 1, "0": 0, "0.0": 0, "0,0": 0, "false": 0, "": -1, "-1": -1, "-1.0": -1}
 
 
 @dataclass
@@ -67,9 +66,24 @@ def _column(table: pd.DataFrame, role: str, given: str | None, path: Path) -> st
     return None
 
 
+def _marks(table: pd.DataFrame) -> pd.DataFrame:
+    """1, 0, or -1 for not known. NaN where a cell is none of these."""
+
+    def read(cells: pd.Series) -> pd.Series:
+        texts = (
+            cells.str.lower()
+            .str.replace(",", ".")
+            .replace({"": "-1", "true": "1", "yes": "1", "false": "0", "no": "0"})
+        )
+        numbers = pd.to_numeric(texts, errors="coerce")
+        return numbers.where(numbers.isin([1, 0, -1]))
+
+    return table.apply(read)
+
+
 def _from_marks(table: pd.DataFrame, multi_label: bool | None, path: Path) -> tuple[list[str], bool]:
     """Labels from a column for each class, and whether they are findings."""
-    marks = table.map(lambda cell: _MARKS.get(cell.lower()))
+    marks = _marks(table)
     if marks.isna().any(axis=None):
         row, column = marks.isna().stack().idxmax()
         raise InputError(f"{path.name}, row {row}: {column} is '{table.at[row, column]}'. Give 1, 0, or nothing.")
@@ -119,8 +133,10 @@ def read_labels(path: Path, settings: ReadSettings, main: bool = True) -> LabelT
         columns = [found]
     if len(columns) == 1:
         values = values.drop(columns=f"column:{columns[0]}", errors="ignore")
-        values["label"] = table[columns[0]].str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
-    elif columns or (main and len(rest) > 1 and table[rest].map(str.lower).isin(list(_MARKS)).all(axis=None)):
+        values["label"] = (
+            table[columns[0]].str.replace(r"\s+", " ", regex=True).str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
+        )
+    elif columns or (main and len(rest) > 1 and _marks(table[rest]).notna().mean().min() > 0.8):
         values["label"], multi_label = _from_marks(table[list(columns or rest)], settings.multi_label, path)
     if roles["patient"]:
         values["patient"] = table[roles["patient"]]

@@ -21,12 +21,12 @@ _FORMULA = re.compile(r"[=+\-@\t\r](?!\d+\.?\d*$).", re.DOTALL)
 
 
 def simple(name: str) -> str:
-    """A column's name without letter case, spaces or punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold())
+    """A column's name without letter case, accents, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", name).casefold())
 
 
 def _clean(cell: object) -> str:
-    text = unicodedata.normalize("NFC", str(cell)).replace("\xa0", " ").strip(" \t\r\n\ufeff\u200b")
+    text = unicodedata.normalize("NFC", str(cell)).replace("\xa0", " ").strip(" \t\r\n\0\ufeff\u200b")
     return text[1:] if text[:1] == "'" and _FORMULA.match(text[1:]) else text
 
 

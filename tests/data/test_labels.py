@@ -127,6 +127,13 @@ def test_a_name_that_fits_two_files_is_refused(tmp_path):
         cohort(with_table(tmp_path, text(rows=[*ROWS, ("x", "NA", "9")])))
 
 
+def test_a_column_for_each_class(tmp_path):
+    rows = "".join(f"{k:03d};{('1,0;0,0', '0;1e0', 'No;TRUE', ';')[k % 4]}\n" for k in range(12))
+    assert list(cohort(with_table(tmp_path, "image;MEL;NV\n" + rows)).cases["label"]) == ["MEL", "NV", "NV", ""] * 3
+    with refused("row 2", "MEL is '#N/A'"):
+        cohort(with_table(tmp_path, "image;MEL;NV\n" + rows.replace("1,0", "#N/A", 1)))
+
+
 def test_findings_in_columns_may_be_partly_known(tmp_path):
     with_table(tmp_path, "image,mass,edema\n000,1,1\n001,0,\n002,,\n003,0,0\n004,-1,1\n", count=5)
     with refused("multi_label"):
