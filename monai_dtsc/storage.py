@@ -36,7 +36,7 @@ def atomic(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
 
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, content: Any) -> None:

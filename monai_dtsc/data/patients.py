@@ -33,6 +33,7 @@ def named_patients(paths: pd.Series, pattern: str | None) -> list[str]:
 
 
 def real_ids(ids: pd.Series) -> pd.Series:
-    """Without placeholders. An id that every case shares is one."""
+    """Without placeholders. The only id, where most cases have it, is one."""
     ids = ids.where([not _PLACEHOLDERS.fullmatch(text.lower()) for text in ids], "")
-    return ids.where(ids == "", "") if len(ids) > 1 and ids.nunique() == 1 else ids
+    given = ids[ids != ""]
+    return ids.where(ids == "", "") if given.nunique() == 1 and len(given) > max(1, len(ids) / 2) else ids

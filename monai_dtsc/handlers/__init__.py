@@ -2,8 +2,9 @@
 
 from monai_dtsc.handlers.clock import CosineScheduleHandler, progress, total_steps
 from monai_dtsc.handlers.heads import HeadsHandler
-from monai_dtsc.handlers.method import SemiSupervisedHandler, Step
+from monai_dtsc.handlers.method import SemiSupervisedHandler
 from monai_dtsc.handlers.queues import MemoryBankHandler, ReferencePoolHandler
+from monai_dtsc.handlers.step import Step
 from monai_dtsc.handlers.teacher import EMATeacherHandler
 
 __all__ = [

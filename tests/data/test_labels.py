@@ -68,6 +68,7 @@ def test_a_table_reads_the_same_however_it_was_saved(form, tmp_path):
         (text(header=("image", "label", "split")), ["row 2", "'000'"]),
         (text(header=ROWS[0]), ["header", "image_column"]),
         (text(rows=[*ROWS, ("1", "2", "3", "4")]), ["row 14", "more cells"]),
+        (text(rows=[*ROWS[1:], ("000.png", "NA; bénin", "000")]), ["'NA; bénin'", "label_separator"]),
         ("", ["empty"]),
     ],
 )

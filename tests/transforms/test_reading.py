@@ -187,3 +187,33 @@ def test_real_volumes_and_series_match_itk_and_nibabel():
         )
     with refused("face different ways"):
         read_scan(series["mr_tiny_rotating_mip"])
+
+
+def test_a_hospital_export_is_filtered_labelled_by_folder_and_stacked(tmp_path):
+    for k in range(4):
+        for number, name in enumerate(("AX T1", "AX FLAIR", "scout")):
+            tags = {"PatientID": f"{k:03d}", "StudyInstanceUID": f"2.{k}", "SeriesInstanceUID": f"3.{k}.{number}"}
+            for z in range(3):
+                kind = ["ORIGINAL", "PRIMARY", "LOCALIZER" if name == "scout" else "M"]
+                path = tmp_path / f"PAT{k}" / "ST0" / f"SE{number}" / f"IM{z}"
+                pixels = stripes(100 * k + 10 * number + z).astype("u2")
+                dicom(
+                    path,
+                    pixels,
+                    Modality="MR",
+                    SeriesDescription=name,
+                    ImageType=kind,
+                    ImagePositionPatient=[0, 0, z],
+                    **tags,
+                )
+    (tmp_path / "export.csv").write_text("MRN;Diagnosis\n000;a\n001;b\n002;a\n003;b\n")
+    with refused("export.csv", "--labels"):
+        cohort(tmp_path)
+    keys = {"labels": tmp_path / "export.csv"}
+    with refused("localiser 4"):
+        cohort(tmp_path, **keys)
+    with refused("AX FLAIR 4"):
+        cohort(tmp_path, exclude="ImageType=LOCALIZER", **keys)
+    found = cohort(tmp_path, sequences=["SeriesDescription=*T1", "SeriesDescription=*FLAIR"], **keys)
+    assert found.cases[["patient", "label"]].to_numpy().tolist() == [[f"{k:03d}", "ab"[k % 2]] for k in range(4)]
+    assert found.preprocess.channels == 2 and found.verified

@@ -1,0 +1,97 @@
+"""One training step, as a method sees it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from monai.utils import CommonKeys
+from torch import Tensor, nn
+
+from monai_dtsc.errors import InputError
+from monai_dtsc.handlers.batches import images_of, with_images
+from monai_dtsc.handlers.clock import progress
+from monai_dtsc.networks import FeatureTap, Output, SlicePooling, frozen_statistics, unwrap
+from monai_dtsc.networks.tap import plain
+from monai_dtsc.networks.volumes import repeat_slices
+from monai_dtsc.seeds import derive_seed
+from monai_dtsc.transforms import make_view
+
+if TYPE_CHECKING:
+    from monai_dtsc.handlers.method import SemiSupervisedHandler
+
+
+class Step:
+    """What a method sees of one step.
+
+    Attributes:
+        images: the labelled rows and then the unlabelled ones, before any perturbation.
+        labeled: how many rows are labelled.
+        progress: the share of the run that is done.
+        student_view: view 0 of all rows.
+        student: the student's logits and features for that view.
+        network: the student, without its wrappers.
+        supervised: the user's own loss on the labelled rows. A method may replace it.
+    """
+
+    student: Output
+    supervised: Tensor
+
+    def __init__(self, method: "SemiSupervisedHandler", engine: Any, unlabeled: Any) -> None:
+        self.engine, self.batch, self._method = engine, engine.state.batch, method
+        self.progress = progress(engine)
+        self.seed = derive_seed(method.seed or 0, engine.state.iteration)
+        self.autocast: dict[str, Any] = {}
+        images = [images_of(batch, method.image_key) for batch in (self.batch, unlabeled) if batch is not None]
+        self.network = unwrap(engine.network)
+        if images[0].shape[1:] != images[-1].shape[1:] and any(
+            isinstance(module, SlicePooling) for module in self.network.modules()
+        ):
+            images = [repeat_slices(rows, max(each.shape[-1] for each in images)) for rows in images]
+        if images[0].shape[1:] != images[-1].shape[1:]:
+            raise InputError(
+                f"Labelled cases have shape {tuple(images[0].shape[1:])} and unlabelled ones "
+                f"{tuple(images[-1].shape[1:])}. Give both loaders the same preprocessing."
+            )
+        self.labeled = len(images[0])
+        self.images = torch.cat([rows.to(engine.state.device, non_blocking=True).float() for rows in images])
+        self.student_view = self.view(0)
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return plain(self.engine.state.output[CommonKeys.LABEL])
+
+    def prepare(self, batch: Any) -> Any:
+        engine = self.engine
+        return engine.prepare_batch(batch, engine.state.device, engine.non_blocking, **engine.to_kwargs)
+
+    def view(self, number: int, perturb: Callable[..., Any] | None = None) -> Tensor:
+        """All rows, perturbed. Views with different numbers are independent; the same number gives the same view."""
+        with torch.autocast(self.images.device.type, enabled=False):
+            return make_view(perturb or self._method.perturb, self.images, derive_seed(self.seed, number))
+
+    def run(self, network: nn.Module, images: Tensor, track: bool = True) -> Output:
+        """One more pass of any network, with the trainer's own `prepare_batch`, inferer and precision.
+
+        Unless `track`, it leaves the running statistics of batch norm alone.
+        """
+        inputs, _, *rest = self.prepare(with_images(self.batch, self._method.image_key, images))
+        args, kwargs = rest or ((), {})
+        with (
+            FeatureTap(network, self._method.feature_layer) as tap,
+            torch.autocast(images.device.type, **self.autocast),
+            nullcontext() if track else frozen_statistics(network),
+        ):
+            return tap.read(self.engine.inferer(inputs, network, *args, **kwargs))
+
+    def slope(self, network: nn.Module, images: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
+        """The gradient, with respect to `images`, of a loss of the logits. No parameter gets one."""
+        images = images.detach().requires_grad_()
+        scale = len(images) * 1024.0  # or it underflows in float16
+        return (
+            torch.autograd.grad(scale * loss(self.run(network, images, track=False).logits), images)[0].nan_to_num(
+                0, 0, 0
+            )
+            / scale
+        )
