@@ -98,6 +98,10 @@ def _labeled_cases(settings: ReadSettings, cache: Cache | None, training: bool) 
             f"{tables[0].path.name}: no column is clearly the label (of {columns}). "
             "Set label_column to it, or to a list if each class has a column."
         )
+    if training and set(tables[0].values) == {"label", "patient", "column:doubt"}:
+        raise InputError(
+            f"{tables[0].path.name} holds suggestions, and would replace your labels. Pass it as --more_labels."
+        )
     cases, missing = apply_tables(cases, tables, root)
     if only_listed:
         cases["kept"] &= cases["in_table"]

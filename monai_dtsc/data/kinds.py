@@ -12,14 +12,16 @@ log = logging.getLogger(__name__)
 
 _MASK = re.compile(r"[/_.\- ](masks?|seg|segmentations?|superpixels|labelstr|labelsts)(?=[/_.\- ])")
 _SEQUENCE = re.compile(r"[/_.\- ](t1|t1ce|t1c|t1gd|t2|t2star|flair|dwi|adc|bold|pd|swi)w?(?=[/_.\- ])")
+_VIEW = re.compile(r"[/_.\- ](frontal|pa|ap|lateral|lat)(?=[/_.\- ])")
 _SAME = {"CR": "X-ray", "DX": "X-ray", "PA": "frontal", "AP": "frontal", "LL": "lateral", "RL": "lateral"}
-_SAME |= {"LAT": "lateral", "LATERAL": "lateral", "L": "lateral"}
+_SAME |= {"LAT": "lateral", "LATERAL": "lateral", "L": "lateral", "FRONTAL": "frontal"}
 
 
 def _traits(path: str, tags: Tags, label: str, view: str) -> dict[str, str]:
     name = "/" + "/".join(part for part in path.lower().split("/") if part != label.lower())
     volume = tags.get("Modality") == "MR" or name.endswith((".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd"))
-    sequences = _SEQUENCE.findall(f"{name}/{tags.get('SeriesDescription', '').lower()}/") if volume else []
+    described = f"{name}/{tags.get('SeriesDescription', '').lower()}/"
+    sequences, views = (_SEQUENCE.findall(described), [""]) if volume else ([], ["", *_VIEW.findall(described)])
     return {
         "content": "mask"
         if _MASK.search(name)
@@ -27,7 +29,7 @@ def _traits(path: str, tags: Tags, label: str, view: str) -> dict[str, str]:
         if "LOCALIZER" in tags.get("ImageType", "")
         else "image",
         "modality": tags.get("Modality", ""),
-        "view": (tags.get("ViewPosition") or view).upper(),
+        "view": (tags.get("ViewPosition") or view or views[-1]).upper(),
         "sequence": sequences[-1] if sequences and sequences[-1] != label.lower() else "",
     }
 

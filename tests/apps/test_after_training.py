@@ -108,6 +108,8 @@ def test_filled_in_suggestions_add_labels_and_keep_the_split(run, pictures, tmp_
     assert rows["image"].nunique() == 10 and rows["image"].str.startswith("unlabeled/").all()
     rows.assign(label=["Down"] * 7 + [""] * 3).to_csv(tmp_path / "next.csv", sep=";", index=False)
     train(tmp_path / "second", dataset_dir=pictures, val_size=0.3, more_labels=tmp_path / "next.csv")
+    with refused("--more_labels"):
+        train(tmp_path / "third", dataset_dir=pictures, labels=tmp_path / "next.csv")
     before, after = table(run / "split.csv"), table(tmp_path / "second" / "split.csv")
     assert list(before["split"]) == list(after["split"]) and after["labeled"].sum() == before["labeled"].sum() + 7
 

@@ -165,6 +165,13 @@ def test_mixed_views_are_refused_until_filtered(tmp_path):
     assert len(cohort(tmp_path, include=["ViewPosition=PA", "viewposition=ap"]).cases) == 6
 
 
+def test_views_are_told_from_names_too(tmp_path):
+    for k in range(8):
+        save(tmp_path / "ab"[k % 2] / f"{k}_{'lateral' if k > 5 else 'frontal'}.png", stripes(k))
+    with refused("LATERAL 2", "6_lateral.png"):
+        cohort(tmp_path)
+
+
 def write_visits(root):
     for k in range(4):
         for sequence, size in (("T1w", 8), ("FLAIR", 4)):
