@@ -3,7 +3,7 @@ modality: X-ray
 keys:
   demo: chest
 quick: &tuned
-  method_defaults: {mean_teacher: {decay: 0.95, weight: 196}}
+  method_defaults: {mean_teacher: {decay: 0.95, weight: 14}}
 best: *tuned
 paper:
   patience: 15
@@ -21,3 +21,6 @@ data: |
   `preset paper` holds Table S2 of the NoTeacher supplement for 1 to 5% labels. For 10 to 20% the table has `patience` 7,
   `plateau` 3 and a Mean Teacher decay of 0.95; for more, 3, 1 and 0.99. The supplement gives no learning rate, batch
   size, image size or perturbations: those are ours.
+
+  The other presets give Mean Teacher a weight of 14. In a short run the table's 196 holds the student near its untrained
+  teacher, and it never fits its labels.
