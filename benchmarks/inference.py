@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +82,7 @@ def main() -> None:
     parser.add_argument("--files", type=int, default=2000)
     given = parser.parse_args()
     logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as name:
         scratch, files = Path(name), sorted(given.folder.rglob("*.jp*g"))
         (scratch / "data").mkdir()

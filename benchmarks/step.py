@@ -9,6 +9,7 @@ import logging
 import statistics
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -120,6 +121,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     files = sorted(given.folder.absolute().rglob("*.jp*g"))[:CASES]
     for size in given.sizes:
         datasets = stock_datasets(files, size)

@@ -27,7 +27,9 @@ def picture_url(pixels: Tensor) -> str:
 
 
 def markdown_text(text: str) -> str:
-    return re.sub(r"[\\`*\[\]|$~#!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
+    return re.sub(
+        r"[\\`*\[\]|$~#!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False)
+    )
 
 
 def write_page(path: Path, name: str, /, **context: Any) -> None:
