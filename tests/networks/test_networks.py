@@ -54,7 +54,7 @@ def test_cvt13_matches_the_published_architecture_and_loads_its_files(tmp_path):
     ("size", "kind"), [((32, 32), torch.bfloat16), ((16, 16), torch.float32), ((32, 32, 8), torch.float32)]
 )
 def test_bfloat16_is_used_only_where_its_cpu_gradients_are_right(size, kind):
-    network, seen = Classifier("small", 1, 2, size), []
+    network, seen = Classifier("small", 1, 2, size, "inflate"), []
     network.head.register_forward_hook(lambda _, inputs, output: seen.append(output.dtype))
     assert AutocastInferer()(torch.rand(2, 1, *size), network).dtype == torch.float32
     assert seen == [kind]
