@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from monai.bundle import ConfigParser
 from PIL import Image, ImageDraw
 
@@ -13,6 +12,7 @@ from monai_dtsc.apps.references import PREVIEW, preview
 from monai_dtsc.apps.scaffold import read_bundle
 from monai_dtsc.apps.settings import TrainSettings
 from monai_dtsc.apps.training import cohort_for
+from monai_dtsc.apps.turns import in_turn
 from monai_dtsc.data import Cohort
 from monai_dtsc.errors import InputError
 from monai_dtsc.storage import atomic
@@ -25,9 +25,7 @@ CASES, VIEWS, COLUMNS, CAPTION = 18, 3, 3, 16
 def contact_sheet(cohort: Cohort, perturb: Any) -> Image.Image:
     """Training cases, with the classes taking turns. Each is followed by its views."""
     cases = cohort.side("train").sample(frac=1, random_state=0)
-    cases = cases.iloc[np.argsort(cases.groupby("label").cumcount().to_numpy(), kind="stable")[:CASES]].sort_values(
-        "label"
-    )
+    cases = cases.iloc[in_turn(cases["label"].to_numpy())[:CASES]].sort_values("label")
     batch = cohort.dataset(cases)[range(len(cases))]["image"]
     views = [batch, *(make_view(perturb, batch, seed) for seed in range(VIEWS))]
     width, height = (VIEWS + 1) * PREVIEW + CAPTION, PREVIEW + CAPTION + 6
@@ -42,7 +40,7 @@ def contact_sheet(cohort: Cohort, perturb: Any) -> Image.Image:
 
 def check(folder: str, bundle: str | None, sheet: Path, keys: dict[str, Any]) -> None:
     config = read_bundle(bundle)
-    given = {key: value for key, value in config.items() if key in TrainSettings.model_fields and value is not None}
+    given = {key: value for key, value in config.items() if key in TrainSettings.model_fields}
     if Path(folder).is_dir() and sheet.resolve().is_relative_to(Path(folder).resolve()):
         raise InputError(
             f"{sheet} would lie inside {folder}, which is never written to. Choose another place with --sheet."

@@ -16,6 +16,7 @@ from monai_dtsc.apps.model import Description, Model
 from monai_dtsc.apps.references import References
 from monai_dtsc.apps.results import cautions, headline, score_cases
 from monai_dtsc.apps.settings import TrainSettings
+from monai_dtsc.apps.turns import in_turn
 from monai_dtsc.data import Cohort
 from monai_dtsc.data.tables import write_table
 from monai_dtsc.losses import Task
@@ -80,8 +81,8 @@ def _calibrate(
 def _reference_sample(cohort: Cohort) -> pd.DataFrame:
     """Training cases: the labelled ones first, with the classes taking turns, then unlabelled ones."""
     cases = cohort.side("train").sample(frac=1, random_state=0)
-    turns = cases.groupby("label").cumcount() + len(cases) * (cases["label"] == "")
-    return cases.iloc[np.argsort(turns.to_numpy(), kind="stable")[:REFERENCE_CASES]]
+    cases = cases.iloc[in_turn(cases["label"].to_numpy())]
+    return cases.iloc[np.argsort((cases["label"] == "").to_numpy(), kind="stable")[:REFERENCE_CASES]]
 
 
 def score_test(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from monai_dtsc.apps.settings import InferenceSettings
 from monai_dtsc.data.cache import reason_for
 from monai_dtsc.data.catalog import read_catalog
 from monai_dtsc.data.findings import classes_in
-from monai_dtsc.data.parallel import parallel_map
+from monai_dtsc.data.parallel import decoding_chunk, parallel_map
 from monai_dtsc.data.probe import COLORFUL
 from monai_dtsc.data.tables import read_table, write_table
 from monai_dtsc.errors import InputError, RunError, some
@@ -80,7 +81,7 @@ class _Batches:
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         source, batch = self.source, []
         blank = torch.zeros(source.preprocess.channels, *source.preprocess.size)
-        chunk = 64 if len(source.preprocess.size) == 2 else 4
+        chunk = decoding_chunk(len(source.preprocess.size))
         for index, (pixels, problem, foreign) in enumerate(
             parallel_map(source._read, range(len(source)), source.settings.workers, "Predicting", chunk)
         ):
@@ -116,19 +117,16 @@ class InferenceJob:
     def __init__(self) -> None:
         self.settings = settings = Config("inference.json").settings(InferenceSettings)
         self.model = load_model(settings.model_dir or ".", settings.device)
-        self._dataset: NewCases | None = None
+        self.folder = Path(settings.output_dir or "predictions")
 
-    @property
+    @cached_property
     def dataset(self) -> NewCases:
-        if self._dataset is None:
-            self.folder = Path(self.settings.output_dir or "predictions")
-            refuse_inside(self.folder, self.settings.dataset_dir)
-            if (self.folder / "run.json").exists():
-                raise InputError(
-                    f"output_dir {self.folder} is a training run's folder, which is never overwritten. Choose another."
-                )
-            self._dataset = NewCases(self.model, self.settings)
-        return self._dataset
+        refuse_inside(self.folder, self.settings.dataset_dir)
+        if (self.folder / "run.json").exists():
+            raise InputError(
+                f"output_dir {self.folder} is a training run's folder, which is never overwritten. Choose another."
+            )
+        return NewCases(self.model, self.settings)
 
     def write(self, evaluator: SupervisedEvaluator) -> None:
         table = _predict(self.model, self.dataset, evaluator)

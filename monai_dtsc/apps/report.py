@@ -14,6 +14,7 @@ from monai_dtsc.apps.model import Model
 from monai_dtsc.apps.pages import write_page
 from monai_dtsc.apps.references import References
 from monai_dtsc.apps.run_folder import read_record
+from monai_dtsc.apps.turns import in_turn
 from monai_dtsc.data import Cohort
 from monai_dtsc.errors import InputError
 from monai_dtsc.metrics import decide
@@ -37,10 +38,9 @@ PRIVATE_KEYS = {
 }
 
 
-def _in_turn(labels: np.ndarray) -> np.ndarray:
+def _matrix_cases(labels: np.ndarray) -> np.ndarray:
     """The places of up to MATRIX cases, even over the labels and sorted by them."""
-    turns = pd.Series(labels).groupby(labels).cumcount().to_numpy()
-    chosen = np.argsort(turns, kind="stable")[:MATRIX]
+    chosen = in_turn(labels)[:MATRIX]
     return chosen[np.argsort(labels[chosen], kind="stable")]
 
 
@@ -58,7 +58,7 @@ def _feature_charts(
     made = {"scatter": charts.scatter(features[shown].numpy(), labels[shown])}
     if side:
         held = _main_labels(cohort, cases[side])
-        rows, columns = _in_turn(held), _in_turn(labels[labels != ""])
+        rows, columns = _matrix_cases(held), _matrix_cases(labels[labels != ""])
         cosines = F.normalize(outputs[side].features[rows]) @ features[torch.from_numpy(labels != "")][columns].T
         made["similarity"] = charts.similarity(cosines.numpy(), held[rows], labels[labels != ""][columns])
     return made

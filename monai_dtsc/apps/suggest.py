@@ -11,6 +11,7 @@ from sklearn.cluster import MiniBatchKMeans
 from monai_dtsc.apps.forward import forward
 from monai_dtsc.apps.model import load_model
 from monai_dtsc.apps.reopen import reopen
+from monai_dtsc.apps.turns import in_turn
 from monai_dtsc.data.tables import write_table
 from monai_dtsc.errors import InputError
 
@@ -21,8 +22,7 @@ SHORTLIST = 5
 def choose(doubt: np.ndarray, features: np.ndarray, patients: np.ndarray, count: int) -> np.ndarray:
     """Shortlist the most doubtful, one a patient while that is enough. Take the centres of their clusters."""
     order = np.argsort(-doubt, kind="stable")
-    turn = pd.Series(patients[order]).groupby(patients[order]).cumcount().to_numpy()
-    order = order[np.argsort(turn, kind="stable")][: max(count, min(SHORTLIST * count, (turn == 0).sum()))]
+    order = order[in_turn(patients[order])][: max(count, min(SHORTLIST * count, len(set(patients))))]
     if len(order) > count:
         clusters = MiniBatchKMeans(count, n_init=1, random_state=0).fit(
             features[order], sample_weight=doubt[order] + 1e-6
@@ -45,9 +45,8 @@ def suggest(run: Path, count: int, out: Path | None, dataset_dir: str | None) ->
     likeliest = model.task.choices(output.logits).exp().topk(2, dim=2).values
     doubt = (1 - (likeliest[..., 0] - likeliest[..., 1])).mean(dim=1).numpy()
     chosen = choose(doubt, F.normalize(output.features).numpy(), cases["group"].to_numpy(), count)
-    table = cases.iloc[chosen].assign(
-        doubt=doubt[chosen].round(3)
-    )  # without the model's guess, which would sway the reader
+    # Without the model's guess, which would sway the reader.
+    table = cases.iloc[chosen].assign(doubt=doubt[chosen].round(3))
     write_table(out, table[["image", "label", "patient", "doubt"]])
     log.info(
         f"Wrote {len(table)} cases to {out}. Fill in the column label, "

@@ -19,7 +19,7 @@ import pandas as pd
 from filelock import FileLock
 
 from monai_dtsc.cache_folder import cache_root
-from monai_dtsc.data.parallel import parallel_map
+from monai_dtsc.data.parallel import decoding_chunk, parallel_map
 from monai_dtsc.data.similar import thumbnail
 from monai_dtsc.errors import InputError
 from monai_dtsc.storage import atomic
@@ -120,7 +120,7 @@ class Cache:
         index = self._index(prefix)
         missing = ~keys.isin(index.keys())
         problems, waiting = {}, {}
-        chunk = 64 if len(preprocess.size) == 2 else 4
+        chunk = decoding_chunk(len(preprocess.size))
         results = parallel_map(partial(_decode, preprocess), list(cases[missing]), workers, "Decoding", chunk)
         for result, key in zip(results, keys[missing], strict=True):
             if isinstance(result, str):

@@ -17,6 +17,11 @@ def usable_cores() -> int:
     return max(1, cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
+def decoding_chunk(dims: int) -> int:
+    """How many pictures, or volumes, are worth sending to a process."""
+    return 64 if dims == 2 else 4
+
+
 class _Mapped(Dataset):
     def __init__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> None:
         self.function, self.items = function, items
