@@ -3,27 +3,18 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
-# Imported on first use, so that the command line answers without loading torch.
-_METHODS = [
-    "CoTrainingHandler",
-    "DTSCHandler",
-    "MeanTeacherHandler",
-    "NoTeacherGAHandler",
-    "NoTeacherHandler",
-    "PseudoLabelHandler",
-    "SupervisedHandler",
-    "VATHandler",
-]
-_HOMES = dict.fromkeys(_METHODS, "methods") | {"SemiSupervisedHandler": "handlers", "load_model": "apps.model"}
+_HOMES = {"SemiSupervisedHandler": "handlers", "load_model": "apps.model"}
 _PACKAGES = {"data", "handlers", "losses", "methods", "metrics", "networks", "transforms"}
-__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    """Names are imported on first use, so that the command line answers without loading torch."""
     if name in _PACKAGES:
         return import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name == "__all__":
+        return [*_HOMES, *(kind.__name__ for kind in __getattr__("methods").METHODS.values())]
+    if name in _HOMES or name.endswith("Handler"):
+        return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'methods')}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

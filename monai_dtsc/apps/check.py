@@ -40,12 +40,11 @@ def contact_sheet(cohort: Cohort, perturb: Any) -> Image.Image:
 
 def check(folder: str, bundle: str | None, sheet: Path, keys: dict[str, Any]) -> None:
     config = read_bundle(bundle)
-    given = {key: value for key, value in config.items() if key in TrainSettings.model_fields}
     if Path(folder).is_dir() and sheet.resolve().is_relative_to(Path(folder).resolve()):
         raise InputError(
             f"{sheet} would lie inside {folder}, which is never written to. Choose another place with --sheet."
         )
-    settings = TrainSettings.of({**given, **keys, "dataset_dir": folder})
+    settings = TrainSettings.of_bundle(config, {**keys, "dataset_dir": folder})
     lenient = {"skip_unreadable": True, "allow_leaks": True}  # to show everything before refusing anything
     cohort = cohort_for(settings.model_copy(update=lenient))
     log.info(cohort.summary())

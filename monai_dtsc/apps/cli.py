@@ -52,6 +52,12 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--test", action="store_true", help="score the test split, once all choices are made")
     compare.add_argument("--jobs", type=_count, help="runs at a time; default: one for each GPU, or one")
 
+    spreading = command("label_spreading", "label a graph of fixed features, with no training", keys=True)
+    spreading.add_argument("folder")
+    spreading.add_argument("--output_dir", type=Path, required=True)
+    spreading.add_argument("--bundle", help="whose keys to use: a name or a folder")
+    spreading.add_argument("--neighbors", type=_count, default=10, help="of each case; default: %(default)s")
+
     suggest = command("suggest", "list the unlabelled cases most worth labelling next")
     suggest.add_argument("run", type=Path)
     suggest.add_argument("--count", type=_count, default=50, help="default: %(default)s")
@@ -111,6 +117,10 @@ def _run(given: argparse.Namespace, keys: dict[str, Any]) -> None:
             for name in ("bundle", "methods", "label_fractions", "seeds", "sweep", "all_labels", "metric")
         }
         compare(read_study(given.study, options, keys), given.output_dir, given.test, given.jobs)
+    elif given.command == "label_spreading":
+        from monai_dtsc.apps.spreading import label_spreading
+
+        label_spreading(given.folder, given.bundle, given.output_dir, given.neighbors, keys)
     elif given.command == "suggest":
         from monai_dtsc.apps.suggest import suggest
 
@@ -135,7 +145,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if words[:1] == ["compare"] and words[1:2] and words[1].startswith("-"):
         words.insert(1, "")  # no study file, or a key's value would be taken for one
     given, rest = parser.parse_known_args(words)
-    if rest and given.command not in ("check", "compare"):
+    if rest and given.command not in ("check", "compare", "label_spreading"):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     log_to_console()
     try:

@@ -57,6 +57,11 @@ def refuse_inside(output: Path, data: str | None) -> None:
         raise InputError(f"output_dir {output} lies inside dataset_dir, which is never written to. Choose another.")
 
 
+def refuse_taken(folder: Path) -> None:
+    if taken := [name for name in _OUTPUTS if (folder / name).exists()]:
+        raise InputError(f"{folder} holds {some(taken)} from something else. Choose another output_dir.")
+
+
 def differences(before: Any, now: Any, place: str = "") -> list[str]:
     if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
         before, now = dict(enumerate(before)), dict(enumerate(now))
@@ -104,8 +109,8 @@ def claim(folder: Path, record: Mapping[str, Any], split: pd.DataFrame) -> dict[
                     f"{folder} holds {state}, and {some(changes, 4)}. Undo that, or choose another output_dir."
                 )
             return stored
-    elif taken := [name for name in _OUTPUTS if (folder / name).exists()]:
-        raise InputError(f"{folder} holds {some(taken)} from something else. Choose another output_dir.")
+    else:
+        refuse_taken(folder)
     fresh = {"format": FORMAT, "finished": False, **record}
     write_json(folder / "run.json", fresh)
     write_table(folder / "split.csv", split)

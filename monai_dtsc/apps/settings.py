@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field
 
-from monai_dtsc.data.settings import Count, DataSettings, Location, ReadSettings, Texts
+from monai_dtsc.arguments import Count, Positive
+from monai_dtsc.data.settings import DataSettings, Location, ReadSettings, Texts
 from monai_dtsc.errors import InputError, unknown
-
-Positive = Annotated[float, Field(gt=0)]
 
 
 class ScoreSettings(ReadSettings):
@@ -64,6 +63,10 @@ class TrainSettings(DataSettings, ScoreSettings):
     coverage: Annotated[float, Field(gt=0.5, lt=1)] = 0.9
     score_test: bool = True
     shareable_report: bool = False
+
+    @classmethod
+    def of_bundle(cls, config: dict[str, Any], keys: dict[str, Any]) -> Self:
+        return cls.of({key: value for key, value in config.items() if key in cls.model_fields} | keys)
 
     @property
     def is_demo(self) -> bool:

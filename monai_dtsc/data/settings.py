@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from monai_dtsc.arguments import Count
 from monai_dtsc.errors import InputError, unknown
 from monai_dtsc.transforms.preprocess import WINDOWS
 
@@ -61,7 +62,6 @@ Tables = Annotated[
 ]
 Pattern = Annotated[str, AfterValidator(_pattern)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
-Count = Annotated[int, Field(ge=1)]
 
 
 class Keys(BaseModel):

@@ -22,6 +22,11 @@ def progress(engine: Engine) -> float:
     return (engine.state.iteration - 1) / total_steps(engine)
 
 
+def run_decay(published: float, steps: float) -> float:
+    """The decay of a running average: the published one, unless that remembers more than a twentieth of the run."""
+    return max(0.5, min(published, 1 - 20 / steps))
+
+
 def linear_ramp(progress: float, length: float) -> float:
     """From 0 to 1 over the first `length` of the run."""
     return min(1.0, progress / length) if length else 1.0

@@ -1,7 +1,8 @@
 """The wiring between a semi-supervised method and an unmodified `SupervisedTrainer`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Annotated, Any, ClassVar, get_args, get_origin
 
 import torch
 from ignite.engine import Engine, Events
@@ -10,6 +11,7 @@ from monai.utils import CommonKeys
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from monai_dtsc.arguments import Share, checked
 from monai_dtsc.errors import InputError
 from monai_dtsc.handlers.batches import endless, with_images
 from monai_dtsc.handlers.part import Part
@@ -22,8 +24,10 @@ from monai_dtsc.storage import FORMAT
 from monai_dtsc.transforms import default_perturbation
 
 
+@dataclass(eq=False, repr=False)
 class SemiSupervisedHandler(Part):
-    """The base of every method. A subclass registers its parts with `keep`, and returns named losses from `loss_terms`.
+    """The base of every method. A subclass declares its arguments as dataclass fields, registers its parts with `keep`,
+    and returns named losses from `loss_terms`.
 
     Each step it appends unlabelled rows to the batch and perturbs all rows. After the one forward pass it hands the
     labelled rows back, so the user's loss, metrics and handlers see what they saw before.
@@ -40,33 +44,41 @@ class SemiSupervisedHandler(Part):
             for a method that has no teacher.
     """
 
-    default_ema = 0.0
-    takes_findings = True
+    default_ema: ClassVar[float] = 0.0
+    takes_findings: ClassVar[bool] = True
 
-    def __init__(
-        self,
-        unlabeled_loader: Iterable[Any] | None,
-        perturb: Callable[..., Any] | None = None,
-        *,
-        feature_layer: str | None = None,
-        image_key: str = CommonKeys.IMAGE.value,
-        seed: int | None = None,
-        multi_label: bool | None = None,
-        ema: float | None = None,
-    ) -> None:
-        super().__init__()
-        self.unlabeled_loader = unlabeled_loader
-        self.perturb = default_perturbation() if perturb is None else perturb
-        self.feature_layer, self.image_key, self.seed = feature_layer, image_key, seed
-        self.multi_label = multi_label
-        if multi_label is not None:
-            self._choose_task(multi_label)
-        if decay := self.default_ema if ema is None else ema:
+    unlabeled_loader: Iterable[Any] | None
+    perturb: Callable[..., Any] | None = None
+    _: KW_ONLY
+    feature_layer: str | None = None
+    image_key: str = CommonKeys.IMAGE.value
+    seed: int | None = None
+    multi_label: bool | None = None
+    ema: Share | None = None
+
+    def __post_init__(self) -> None:
+        Part.__init__(self)
+        for field in fields(self):
+            if any(get_origin(kind) is Annotated for kind in (field.type, *get_args(field.type))):  # it has limits
+                setattr(self, field.name, checked(field.name, field.type, getattr(self, field.name)))
+        if self.perturb is None:
+            self.perturb = default_perturbation()
+        if self.multi_label is not None:
+            self._choose_task(self.multi_label)
+        if decay := self.default_ema if self.ema is None else self.ema:
             self.keep("average", EMATeacherHandler(decay))
         self.terms: dict[str, Tensor] = {}
         self._built = False
         self._tap: FeatureTap | None = None
         self._unlabeled: Iterator[Any] | None = None
+        self.add_parts()
+
+    def add_parts(self) -> None:
+        """`keep` the teachers, queues and other parts that do not depend on the network."""
+
+    def student_input(self, step: Step) -> Tensor:
+        """The rows of the trainer's own forward pass. The labelled ones come first, once."""
+        return step.view(0)
 
     def build(self, step: Step) -> None:
         """Make whatever depends on the network. Called once, before the first `loss_terms`."""
@@ -87,13 +99,16 @@ class SemiSupervisedHandler(Part):
         self.multi_label, self.task = multi_label, Task.of(multi_label)
 
     def attach(self, engine: Engine) -> None:
-        for piece in self.pieces.values():
-            if isinstance(piece, Part):
-                piece.attach(engine)
+        self._attach_parts(engine)
         engine.add_event_handler(Events.ITERATION_STARTED, self._widen)
         engine.add_event_handler(IterationEvents.FORWARD_COMPLETED, self._narrow)
         engine.add_event_handler(IterationEvents.LOSS_COMPLETED, self._add_losses)
         engine.add_event_handler(Events.COMPLETED, self._finish)
+
+    def _attach_parts(self, engine: Engine, but: Container[str] = ()) -> None:
+        for name, piece in self.pieces.items():
+            if isinstance(piece, Part) and name not in but:
+                piece.attach(engine)
 
     def _widen(self, engine: Any) -> None:
         if self._tap is None:
@@ -104,13 +119,14 @@ class SemiSupervisedHandler(Part):
             if self.unlabeled_loader is not None:
                 self._unlabeled = endless(self.unlabeled_loader, engine.state.iteration - 1)
         self._step = step = Step(self, engine, self._unlabeled and next(self._unlabeled))
+        step.student_view = self.student_input(step)
         engine.state.batch = with_images(step.batch, self.image_key, step.student_view)
 
     def _narrow(self, engine: Any) -> None:
         assert self._tap is not None
         step, output = self._step, engine.state.output
         step.student = self._tap.read(output[CommonKeys.PRED])
-        rows = len(step.images)
+        rows = len(step.student_view)
         output[CommonKeys.PRED] = tree_map_only(
             Tensor,
             lambda tensor: tensor[: step.labeled] if tensor.shape[:1] == (rows,) else tensor,
@@ -127,10 +143,10 @@ class SemiSupervisedHandler(Part):
         step.supervised = plain(output[CommonKeys.LOSS]).float()
         if not self._built:
             self._built = True
-            with torch.random.fork_rng(
-                [step.images.device] * step.images.is_cuda
-            ):  # a resumed run builds at another step
+            attached, gpus = set(self.pieces), [step.images.device] * step.images.is_cuda
+            with torch.random.fork_rng(gpus):  # a resumed run builds at another step
                 self.build(step)
+            self._attach_parts(engine, but=attached)
         with torch.autocast(device, enabled=False):
             terms = self.loss_terms(step)
         output[CommonKeys.LOSS] = sum(terms.values(), step.supervised)

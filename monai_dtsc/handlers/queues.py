@@ -58,6 +58,13 @@ class QueueHandler(Part):
         ring = self._ring("queue", like)
         return ring.rows, ring.filled
 
+    def exchange(self, *columns: Tensor) -> tuple[Tensor, ...]:
+        """Add rows that consist of several tensors. Returns the slots, split alike, and which of them are filled."""
+        rows = torch.cat(columns, dim=1)
+        self.add(rows)
+        slots, filled = self.read(rows)
+        return *slots.split([column.shape[1] for column in columns], dim=1), filled
+
     def add(self, rows: Tensor) -> None:
         self._waiting.append(rows.detach().float())
 

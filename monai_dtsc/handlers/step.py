@@ -1,12 +1,12 @@
 """One training step, as a method sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
-from monai.utils import CommonKeys
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from monai_dtsc.errors import InputError
@@ -29,12 +29,13 @@ class Step:
         images: the labelled rows and then the unlabelled ones, before any perturbation.
         labeled: how many rows are labelled.
         progress: the share of the run that is done.
-        student_view: view 0 of all rows.
-        student: the student's logits and features for that view.
+        student_view: the method's `student_input`: view 0 of all rows, unless it says otherwise.
+        student: the student's logits and features for those rows.
         network: the student, without its wrappers.
         supervised: the user's own loss on the labelled rows. A method may replace it.
     """
 
+    student_view: Tensor
     student: Output
     supervised: Tensor
 
@@ -42,9 +43,14 @@ class Step:
         self.engine, self.batch, self._method = engine, engine.state.batch, method
         self.progress = progress(engine)
         self.seed = derive_seed(method.seed or 0, engine.state.iteration)
-        self.autocast: dict[str, Any] = {}
-        images = [images_of(batch, method.image_key) for batch in (self.batch, unlabeled) if batch is not None]
+        self.autocast: dict[str, Any] = {"enabled": False}  # the trainer's is known after its forward pass
         self.network = unwrap(engine.network)
+        self.labeled = len(images_of(self.batch, method.image_key))
+        self.images = self.joined([batch for batch in (self.batch, unlabeled) if batch is not None])
+
+    def joined(self, batches: Sequence[Any]) -> Tensor:
+        """The images of a labelled and an unlabelled batch, on the device."""
+        images = [images_of(batch, self._method.image_key) for batch in batches]
         if images[0].shape[1:] != images[-1].shape[1:] and any(
             isinstance(module, SlicePooling) for module in self.network.modules()
         ):
@@ -54,22 +60,30 @@ class Step:
                 f"Labelled cases have shape {tuple(images[0].shape[1:])} and unlabelled ones "
                 f"{tuple(images[-1].shape[1:])}. Give both loaders the same preprocessing."
             )
-        self.labeled = len(images[0])
-        self.images = torch.cat([rows.to(engine.state.device, non_blocking=True).float() for rows in images])
-        self.student_view = self.view(0)
+        return torch.cat([rows.to(self.engine.state.device, non_blocking=True).float() for rows in images])
 
     @cached_property
     def labels(self) -> Tensor:
-        return plain(self.engine.state.output[CommonKeys.LABEL])
+        return plain(self.prepare(self.batch)[1])
 
     def prepare(self, batch: Any) -> Any:
         engine = self.engine
         return engine.prepare_batch(batch, engine.state.device, engine.non_blocking, **engine.to_kwargs)
 
-    def view(self, number: int, perturb: Callable[..., Any] | None = None) -> Tensor:
+    def seed_for(self, *purpose: int | str) -> int:
+        return derive_seed(self.seed, *purpose)
+
+    def view(self, number: int, perturb: Callable[..., Any] | None = None, images: Tensor | None = None) -> Tensor:
         """All rows, perturbed. Views with different numbers are independent; the same number gives the same view."""
-        with torch.autocast(self.images.device.type, enabled=False):
-            return make_view(perturb or self._method.perturb, self.images, derive_seed(self.seed, number))
+        perturb = perturb or self._method.perturb
+        assert perturb is not None
+        return make_view(perturb, self.images if images is None else images, self.seed_for(number))
+
+    def labeled_view(self, number: int) -> Tensor:
+        return self.view(derive_seed("labeled", number), images=self.images[: self.labeled])
+
+    def unlabeled_view(self, number: int) -> Tensor:
+        return self.view(derive_seed("unlabeled", number), images=self.images[self.labeled :])
 
     def run(self, network: nn.Module, images: Tensor, track: bool = True) -> Output:
         """One more pass of any network, with the trainer's own `prepare_batch`, inferer and precision.
@@ -84,6 +98,16 @@ class Step:
             nullcontext() if track else frozen_statistics(network),
         ):
             return tap.read(self.engine.inferer(inputs, network, *args, **kwargs))
+
+    def read_out(self, features: Tensor) -> Tensor:
+        """The student's logits for other features."""
+        with FeatureTap(self.network, self._method.feature_layer) as tap:
+            layer = self.network.get_submodule(tap.layer)
+        if not isinstance(layer, nn.Linear) or layer.out_features != self.student.logits.shape[1]:
+            raise InputError(
+                f"{type(self._method).__name__} needs feature_layer to be the Linear that gives the logits."
+            )
+        return F.linear(features, layer.weight, layer.bias)
 
     def slope(self, network: nn.Module, images: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
         """The gradient, with respect to `images`, of a loss of the logits. No parameter gets one."""

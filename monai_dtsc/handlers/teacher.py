@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from monai_dtsc import ranks
 from monai_dtsc.errors import InputError
+from monai_dtsc.handlers.clock import run_decay, total_steps
 from monai_dtsc.handlers.part import Part
 from monai_dtsc.networks import clean_copy, unwrap
 
@@ -27,13 +28,14 @@ class EMATeacherHandler(Part):
     Args:
         decay: the share of the teacher that each step keeps.
         warm_up: keep less at first, so that the teacher is the plain mean of the students so far.
+        follow_run: lower `decay` if the run is too short for it: see `run_decay`.
     """
 
-    def __init__(self, decay: float = 0.999, warm_up: bool = False) -> None:
+    def __init__(self, decay: float = 0.999, warm_up: bool = False, follow_run: bool = False) -> None:
         super().__init__()
         if not 0 <= decay <= 1:
             raise InputError(f"A teacher's decay must lie between 0 and 1, not {decay}.")
-        self.decay, self.warm_up = decay, warm_up
+        self.decay, self.warm_up, self.follow_run = decay, warm_up, follow_run
         self._started = False
         self._own: list[Tensor] = []
         self._followed: list[Tensor] = []
@@ -50,6 +52,8 @@ class EMATeacherHandler(Part):
     def _start(self, engine: Any) -> None:
         if not self._started:
             self._started = True
+            if self.follow_run:
+                self.decay = run_decay(self.decay, total_steps(engine) / engine.accumulation_steps)
             self.follow("network", unwrap(engine.network))
             engine.optimizer.register_step_post_hook(
                 lambda *_: self.update(engine.state.iteration / engine.accumulation_steps)

@@ -29,7 +29,21 @@ def jensen_shannon(first: Tensor, second: Tensor) -> Tensor:
     return entropy(middle) - (entropy(first) + entropy(second)) / 2
 
 
-def pseudo_label_loss(target: Tensor, student: Tensor, threshold: float) -> Tensor:
+def pseudo_label_loss(target: Tensor, student: Tensor, threshold: float | Tensor) -> Tensor:
     """Cross-entropy with the target's likeliest option, where that reaches `threshold`. The rest count as zero."""
-    confidence, option = target.detach().max(dim=2, keepdim=True)
-    return -(student.gather(2, option) * (confidence.exp() >= threshold)).mean()
+    return -(student.gather(2, target.argmax(dim=2, keepdim=True)) * confident(target, threshold)).mean()
+
+
+def one_hot(scores: Tensor) -> Tensor:
+    """Of the largest score along the last axis."""
+    return torch.zeros_like(scores).scatter_(-1, scores.argmax(dim=-1, keepdim=True), 1.0)
+
+
+def confident(target: Tensor, threshold: float | Tensor) -> Tensor:
+    """1 for the choices whose likeliest option reaches `threshold`, shaped (rows, choices, 1)."""
+    return (target.detach().amax(dim=-1, keepdim=True).exp() >= threshold).float()
+
+
+def sharpened_mean(predictions: Tensor, temperature: float) -> Tensor:
+    """The mean over a first axis of views, raised to the power 1 / `temperature` and normalised."""
+    return (predictions.detach().logsumexp(dim=0) / temperature).log_softmax(dim=-1)

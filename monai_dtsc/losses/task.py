@@ -28,6 +28,13 @@ class Task(nn.Module, ABC):
     def targets(self, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
         """The wanted probabilities, and 1 where they are known. Both are (rows, classes)."""
 
+    def known_or(self, labels: Tensor, guess: Tensor) -> Tensor:
+        """Labels as probabilities shaped like `choices`, with those of `guess` where a finding is not known."""
+        wanted, known = self.targets(labels, guess.shape[1 if self.multi_label else 2])
+        if not self.multi_label:
+            return wanted[:, None]
+        return torch.where(known[..., None] > 0, torch.stack([1 - wanted, wanted], dim=2), guess)
+
     @staticmethod
     def of(multi_label: bool) -> "Task":
         return MultiLabel() if multi_label else MultiClass()

@@ -1,11 +1,11 @@
 """Deep co-training: Qiao, Shen, Zhang, Wang and Yuille, ECCV 2018."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from monai_dtsc.arguments import Share, Weight
 from monai_dtsc.handlers import HeadsHandler, SemiSupervisedHandler, Step
 from monai_dtsc.handlers.clock import gaussian_ramp
 from monai_dtsc.losses.consistency import cross_entropy, jensen_shannon, pseudo_label_loss
@@ -13,6 +13,7 @@ from monai_dtsc.networks import sibling
 from monai_dtsc.transforms.perturb import spread
 
 
+@dataclass(kw_only=True, eq=False)
 class CoTrainingHandler(SemiSupervisedHandler):
     """Two networks agree on unlabelled rows, and each resists the examples that fool the other.
 
@@ -24,21 +25,13 @@ class CoTrainingHandler(SemiSupervisedHandler):
 
     default_ema = 0.9
 
-    def __init__(
-        self,
-        unlabeled_loader: Iterable[Any],
-        perturb: Callable[..., Any] | None = None,
-        *,
-        agreement_weight: float = 10.0,
-        difference_weight: float = 0.5,
-        epsilon: float = 0.02,
-        ramp: float = 0.4,
-        reinitialize: str = "head",
-        **wiring: Any,
-    ) -> None:
-        super().__init__(unlabeled_loader, perturb, **wiring)
-        self.agreement_weight, self.difference_weight = agreement_weight, difference_weight
-        self.epsilon, self.ramp, self.reinitialize = epsilon, ramp, reinitialize
+    agreement_weight: Weight = 10.0
+    difference_weight: Weight = 0.5
+    epsilon: float = 0.02
+    ramp: Share = 0.4
+    reinitialize: str = "head"
+
+    def add_parts(self) -> None:
         self.others = self.keep("others", HeadsHandler())
 
     def build(self, step: Step) -> None:

@@ -1,11 +1,13 @@
 """DT-SC: Zhang et al., "Judge Like a Real Doctor: Dual Teacher Sample Consistency Framework"."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from monai_dtsc.errors import InputError, unknown
+from monai_dtsc.arguments import Share, Weight
+from monai_dtsc.errors import unknown
 from monai_dtsc.handlers import (
     EMATeacherHandler,
     HeadsHandler,
@@ -20,6 +22,7 @@ from monai_dtsc.networks import mlp
 KEY_WIDTH = 128
 
 
+@dataclass(kw_only=True, eq=False)
 class DTSCHandler(SemiSupervisedHandler):
     """Add this to a `SupervisedTrainer`'s handlers to train with DT-SC. The defaults are the paper's.
 
@@ -35,39 +38,28 @@ class DTSCHandler(SemiSupervisedHandler):
         bank_size: slots in the memory bank.
         parts: your own `teacher`, `scatter_teacher`, `pool`, `bank`, `absolute_loss`, `relative_loss` or
             `scatter_loss`, in place of the paper's.
-        wiring: see `SemiSupervisedHandler`.
     """
 
-    def __init__(
-        self,
-        unlabeled_loader: Iterable[Any],
-        perturb: Callable[..., Any] | None = None,
-        *,
-        scatter_fraction: float = 0.2,
-        lambda_cl: float = 0.1,
-        lambda_a: float = 1.0,
-        lambda_r: float = 1.0,
-        predictor: bool = True,
-        pool_size: int = 1024,
-        bank_size: int = 4096,
-        parts: Mapping[str, Any] | None = None,
-        **wiring: Any,
-    ) -> None:
-        super().__init__(unlabeled_loader, perturb, **wiring)
-        if not 0 <= scatter_fraction <= 1 or min(lambda_cl, lambda_a, lambda_r) < 0:
-            raise InputError("scatter_fraction must lie between 0 and 1, and no lambda may be negative.")
-        self.scatter_fraction, self.predictor = scatter_fraction, predictor
-        self.lambda_cl, self.lambda_a, self.lambda_r = lambda_cl, lambda_a, lambda_r
+    scatter_fraction: Share = 0.2
+    lambda_cl: Weight = 0.1
+    lambda_a: Weight = 1.0
+    lambda_r: Weight = 1.0
+    predictor: bool = True
+    pool_size: int = 1024
+    bank_size: int = 4096
+    parts: Mapping[str, Any] | None = None
+
+    def add_parts(self) -> None:
         chosen: dict[str, Any] = {
             "teacher": EMATeacherHandler(0.9),
             "scatter_teacher": EMATeacherHandler(0.999),
-            "pool": ReferencePoolHandler(pool_size),
-            "bank": MemoryBankHandler(bank_size),
+            "pool": ReferencePoolHandler(self.pool_size),
+            "bank": MemoryBankHandler(self.bank_size),
             "absolute_loss": AbsoluteLocationLoss(),
             "relative_loss": RelativeLocationLoss(),
             "scatter_loss": SampleScatterLoss(),
         }
-        for name, part in (parts or {}).items():
+        for name, part in (self.parts or {}).items():
             if name not in chosen:
                 raise unknown("part", name, chosen)
             chosen[name] = part

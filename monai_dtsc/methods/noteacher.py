@@ -1,7 +1,7 @@
 """NoTeacher and NoT-GA: Unnikrishnan et al., "Semi-supervised classification of radiology images with NoTeacher"."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from monai_dtsc.losses import NoTeacherLoss
 from monai_dtsc.networks import sibling
 
 
+@dataclass(kw_only=True, eq=False)
 class NoTeacherHandler(SemiSupervisedHandler):
     """Networks that each see their own view, and all learn by gradient. Its loss takes the place of the user's.
 
@@ -25,27 +26,21 @@ class NoTeacherHandler(SemiSupervisedHandler):
 
     default_ema = 0.9
 
-    def __init__(
-        self,
-        unlabeled_loader: Iterable[Any],
-        perturb: Callable[..., Any] | None = None,
-        *,
-        variances: Sequence[float] = (0.25, 0.25),
-        label_variance: float = 0.25,
-        reinitialize: str = "head",
-        **wiring: Any,
-    ) -> None:
-        super().__init__(unlabeled_loader, perturb, **wiring)
-        if len(variances) < 2 or min(*variances, label_variance) <= 0:
+    variances: Sequence[float] = (0.25, 0.25)
+    label_variance: float = 0.25
+    reinitialize: str = "head"
+
+    def add_parts(self) -> None:
+        if len(self.variances) < 2 or min(*self.variances, self.label_variance) <= 0:
             raise InputError("NoTeacher needs two or more variances, and all must be positive.")
-        self.loss, self.reinitialize = NoTeacherLoss(variances, label_variance), reinitialize
-        self.names = [f"network{number}" for number in range(2, len(variances) + 1)]
+        self.loss = NoTeacherLoss(self.variances, self.label_variance)
+        self.names = [f"network{number}" for number in range(2, len(self.variances) + 1)]
         self.others = self.keep("others", HeadsHandler())
 
     def build(self, step: Step) -> None:
         self.others.build(step.engine, **{name: sibling(step.network, self.reinitialize) for name in self.names})
 
-    def gamma(self, step: Step, targets: Tensor) -> Tensor | None:
+    def labeling_chance(self, step: Step, targets: Tensor) -> Tensor | None:
         return None
 
     def loss_terms(self, step: Step) -> dict[str, Tensor]:
@@ -53,7 +48,7 @@ class NoTeacherHandler(SemiSupervisedHandler):
         outputs = [self.task.probabilities(output.logits) for output in (step.student, *others)]
         targets, known = self.task.targets(step.labels, outputs[0].shape[1])
         below = (0, 0, 0, len(step.images) - step.labeled)
-        terms = self.loss(outputs, F.pad(targets, below), F.pad(known, below), self.gamma(step, targets))
+        terms = self.loss(outputs, F.pad(targets, below), F.pad(known, below), self.labeling_chance(step, targets))
         step.supervised = terms.pop("supervised")
         return terms
 
@@ -61,6 +56,7 @@ class NoTeacherHandler(SemiSupervisedHandler):
         return super().networks() | {name: self.others[name] for name in self.names}
 
 
+@dataclass(kw_only=True, eq=False)
 class NoTeacherGAHandler(NoTeacherHandler):
     """NoTeacher for when the classes are spread differently among labelled and unlabelled cases.
 
@@ -72,30 +68,25 @@ class NoTeacherGAHandler(NoTeacherHandler):
 
     takes_findings = False
 
-    def __init__(
-        self,
-        unlabeled_loader: Iterable[Any],
-        perturb: Callable[..., Any] | None = None,
-        *,
-        gamma: Sequence[float] | None = None,
-        prevalence: Sequence[float] | None = None,
-        **wiring: Any,
-    ) -> None:
-        super().__init__(unlabeled_loader, perturb, **wiring)
+    gamma: Sequence[float] | None = None
+    prevalence: Sequence[float] | None = None
+
+    def add_parts(self) -> None:
+        super().add_parts()
+        gamma, prevalence = self.gamma, self.prevalence
         if (gamma and prevalence) or not all(0 <= g < 1 for g in gamma or ()) or min(prevalence or [1]) <= 0:
             raise InputError("Give either gamma, each from 0 to below 1, or prevalence, each above 0.")
-        self.given, self.prevalence = gamma, prevalence
 
     def build(self, step: Step) -> None:
         super().build(step)
         logits = step.student.logits
-        self.values = logits.new_tensor(self.given or self.prevalence or [1] * logits.shape[1])
+        self.values = logits.new_tensor(self.gamma or self.prevalence or [1] * logits.shape[1])
         if len(self.values) != logits.shape[1]:
             raise InputError(
                 f"gamma or prevalence has {len(self.values)} values. "
                 f"Give one for each of the {logits.shape[1]} classes."
             )
-        if not self.given:
+        if not self.gamma:
             try:
                 sizes = [len(loader.dataset) for loader in (step.engine.data_loader, self.unlabeled_loader)]  # type: ignore[union-attr]
             except (AttributeError, TypeError) as error:
@@ -109,8 +100,8 @@ class NoTeacherGAHandler(NoTeacherHandler):
             tally.register_buffer("counts", torch.ones_like(self.values))
             self.counts = self.keep("tally", tally).get_buffer("counts")
 
-    def gamma(self, step: Step, targets: Tensor) -> Tensor:
-        if self.given:
+    def labeling_chance(self, step: Step, targets: Tensor) -> Tensor:
+        if self.gamma:
             return self.values
         self.counts += ranks.gather_rows(targets).sum(dim=0)
         shares = self.counts / self.counts.sum()

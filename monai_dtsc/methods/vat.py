@@ -1,15 +1,14 @@
 """Virtual adversarial training: Miyato, Maeda, Koyama and Ishii, TPAMI 2019."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from dataclasses import dataclass
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from monai_dtsc.arguments import Share, Weight
 from monai_dtsc.handlers import SemiSupervisedHandler, Step
 from monai_dtsc.handlers.clock import linear_ramp
 from monai_dtsc.losses.consistency import entropy, kl_divergence
-from monai_dtsc.seeds import derive_seed
 from monai_dtsc.transforms.perturb import Draws, spread
 
 PROBE = 0.1  # of epsilon. The paper's 1e-6 vanishes in floating point.
@@ -19,6 +18,7 @@ def _unit(rows: Tensor) -> Tensor:
     return F.normalize(rows.flatten(1), eps=1e-30).view(rows.shape)
 
 
+@dataclass(kw_only=True, eq=False)
 class VATHandler(SemiSupervisedHandler):
     """A prediction should survive the small change of its input that alters it most.
 
@@ -30,24 +30,15 @@ class VATHandler(SemiSupervisedHandler):
 
     default_ema = 0.9
 
-    def __init__(
-        self,
-        unlabeled_loader: Iterable[Any],
-        perturb: Callable[..., Any] | None = None,
-        *,
-        epsilon: float | None = None,
-        weight: float = 1.0,
-        entropy_weight: float = 0.06,
-        ramp: float = 0.4,
-        **wiring: Any,
-    ) -> None:
-        super().__init__(unlabeled_loader, perturb, **wiring)
-        self.epsilon, self.weight, self.entropy_weight, self.ramp = epsilon, weight, entropy_weight, ramp
+    epsilon: float | None = None
+    weight: Weight = 1.0
+    entropy_weight: Weight = 0.06
+    ramp: Share = 0.4
 
     def adversarial_change(self, step: Step, clean: Tensor) -> Tensor:
         view = step.student_view
         length = (self.epsilon or (2.0 if self.task.multi_label else 6.0)) * spread(view)
-        start = _unit(Draws(derive_seed(step.seed, "vat"), view).normal(*view.shape[1:]))
+        start = _unit(Draws(step.seed_for("vat"), view).normal(*view.shape[1:]))
         slope = step.slope(
             step.network, view + PROBE * length * start, lambda logits: kl_divergence(clean, self.task.choices(logits))
         )

@@ -11,6 +11,7 @@ from monai_dtsc.transforms.perturb import (
     default_perturbation,
 )
 from monai_dtsc.transforms.preprocess import Preprocess
+from monai_dtsc.transforms.strong import RandBatchCutout, RandBatchSharpness, RandBatchSomeOf, strong_perturbation
 from monai_dtsc.transforms.views import make_view
 
 __all__ = [
@@ -19,9 +20,13 @@ __all__ = [
     "RandBatchAffine",
     "RandBatchBiasField",
     "RandBatchContrast",
+    "RandBatchCutout",
     "RandBatchGamma",
     "RandBatchNoise",
+    "RandBatchSharpness",
+    "RandBatchSomeOf",
     "SliceWise",
     "default_perturbation",
     "make_view",
+    "strong_perturbation",
 ]

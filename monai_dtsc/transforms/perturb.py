@@ -51,6 +51,11 @@ def _case_axes(batch: Tensor) -> tuple[int, ...]:
     return tuple(range(1, batch.ndim))
 
 
+def per_row(values: Tensor, batch: Tensor) -> Tensor:
+    """One value a row, shaped to multiply the batch."""
+    return values.view(-1, *[1] * (batch.ndim - 1))
+
+
 def spread(batch: Tensor) -> Tensor:
     """Each case's standard deviation, shaped to multiply the batch."""
     centred = batch - batch.mean(_case_axes(batch), keepdim=True)
@@ -148,17 +153,19 @@ class RandBatchBiasField(BatchPerturbation):
 
 
 class SliceWise(BatchPerturbation):
-    """Applies 2D perturbations to volumes, with one draw for all slices of a case, so that no slices are mixed."""
+    """Applies 2D perturbations with one draw for all slices of a volume, so that no slices are mixed."""
 
     def __init__(self, transforms: Sequence[BatchPerturbation]) -> None:
         self.transforms = transforms
 
     def perturb(self, batch: Tensor, draws: Draws) -> Tensor:
-        pictures = batch.movedim(-1, 1).flatten(1, 2)  # (rows, depth x channels, x, y)
+        volumes = batch.ndim == 5
+        pictures = batch.movedim(-1, 1).flatten(1, 2) if volumes else batch  # (rows, depth x channels, x, y)
         draws.case_dims = pictures.ndim - 1
         for transform in self.transforms:
             pictures = transform.perturb(pictures, draws)
-        return pictures.unflatten(1, (batch.shape[-1], -1)).movedim(1, -1)
+        draws.case_dims = batch.ndim - 1
+        return pictures.unflatten(1, (batch.shape[-1], -1)).movedim(1, -1) if volumes else pictures
 
 
 def default_perturbation() -> Compose:

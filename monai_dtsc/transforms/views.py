@@ -25,7 +25,8 @@ def _leaves(transform: Any) -> Iterator[Any]:
 def make_view(transform: Callable[..., Any], batch: Tensor, seed: int) -> Tensor:
     """Our perturbations run on the whole batch. Any other transform, array or dictionary, runs case by case."""
     if isinstance(transform, BatchPerturbation):
-        return transform.perturb(batch, Draws(seed, batch))
+        with torch.autocast(batch.device.type, enabled=False):
+            return transform.perturb(batch, Draws(seed, batch))
     if type(transform) is Compose and all(not isinstance(leaf, MapTransform) for leaf in _leaves(transform)):
         for place, inner in enumerate(transform.transforms):
             batch = make_view(inner, batch, derive_seed(seed, place))

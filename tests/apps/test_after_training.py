@@ -207,3 +207,22 @@ def test_a_leaky_3d_run_is_marked_everywhere_and_exports(tmp_path):
         "LEAKY" in (run / name).read_text()
         for name in ("report.html", "log.txt", "zoo/docs/README.md", "zoo/configs/metadata.json")
     )
+
+
+@pytest.mark.parametrize("findings", [False, True])
+def test_label_spreading_labels_the_unlabelled_cases_without_the_test_labels(findings, tmp_path):
+    def spread(name, wrong):
+        sides = ["test" if n < 10 else "val" if n < 20 else "train" for n in range(80)]
+        names = [["across", "down|striped" if findings else "down"][(n + (wrong and n < 10)) % 2] for n in range(80)]
+        rows = "".join(f"{n:03d}.png,{names[n] * (n < 40)},{sides[n]}\n" for n in range(80))
+        data = with_table(tmp_path / f"{name}-data", "image,label,split\n" + rows, 80)
+        for n in range(1, 80, 2):  # untrained features tell brightness, and little else
+            save(data / f"{n:03d}.png", stripes(n, True) // 3)
+        words = ["label_spreading", str(data), "--output_dir", str(tmp_path / name), "--backbone", "small"]
+        assert main([*words, "--image_size", "32"]) == 0 and main(words) == 1  # never overwritten
+        return table(tmp_path / name / "predictions.csv")
+
+    right, wrong = spread("right", False), spread("wrong", True)
+    assert list(right["p_down"]) == list(wrong["p_down"]) and len(right) == 60
+    assert ((right["p_down"] > 0.5) == (right["image"].str[:3].astype(int) % 2 == 1)).mean() > 0.9
+    assert metrics(tmp_path / "right")["test"]["auc"] > 0.9 > metrics(tmp_path / "wrong")["test"]["auc"]

@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from monai_dtsc.handlers.resume import ResumeHandler
 from monai_dtsc.losses import RelativeLocationLoss
+from monai_dtsc.methods import METHODS
 from tests.making import ROOT, command, refused, save, stripes, table, train, weights
 
 DROPOUT = {
@@ -168,7 +169,7 @@ def test_two_ranks_match_each_other_and_one_process_and_resume(pictures, tmp_pat
         timeout=240,
     )
     assert result.returncode == 0, result.stderr[-3000:]
-    for moment in ("stopped", "whole", "normed"):
+    for moment in ("stopped", "whole", "normed", *METHODS):
         torch.testing.assert_close(
             *(torch.load(tmp_path / f"{moment}{rank}.pt", weights_only=True) for rank in (0, 1)), rtol=0, atol=0
         )

@@ -116,7 +116,7 @@ def test_every_method_runs_from_the_bundle_on_3d_scans_with_findings(method, tmp
                 "".join(f"{exam:04d},{exam >> place & 1}\n" for exam in exams)
             )
     keys = {"dataset_dir": tmp_path / "data", "method": method, "image_size": [16, 16, 6], "max_steps": 2}
-    if method == "noteacher_ga":
+    if not METHODS[method].takes_findings:
         with refused("multi-label"):
             train(tmp_path / "run", "mrnet", **keys)
         return

@@ -4,11 +4,14 @@ import contextlib
 import os
 import signal
 from pathlib import Path
+from unittest.mock import patch
 
 import fire
 import torch
 from ignite.engine import Events
 from monai.bundle import ConfigWorkflow
+
+from monai_dtsc.methods import METHODS
 
 
 def run(_, config_file, output_dir, **keys):
@@ -39,8 +42,9 @@ def run(_, config_file, output_dir, **keys):
     train("stopped")
     normed = keys["network_def"] | {"norm": True}
     train("normed", "normed", network_def=normed)
-    for method in ("noteacher_ga", "vat", "co_training"):
-        train(method, network_def=normed, method=method, max_steps=3)
+    with patch("monai_dtsc.apps.training.conclude"):
+        for method in METHODS:
+            train(method, method, network_def=normed, method=method, max_steps=5)
 
 
 if __name__ == "__main__":

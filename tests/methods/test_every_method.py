@@ -12,7 +12,8 @@ from tests.making import batches, refused, small_network, trainer_for
 SEMI_SUPERVISED = [name for name in METHODS if name != "supervised"]
 OPTIONS = {
     "noteacher_ga": {"gamma": [0.1, 0.3, 0.6]},
-    "pseudo_label": {"threshold": 0.3},
+    **dict.fromkeys(["pseudo_label", "fixmatch", "unimatch", "augseg", "simple", "comatch", "esl"], {"threshold": 0.3}),
+    "acpl": {"rounds": 2, "neighbors": 3},
     "dtsc": {"scatter_fraction": 0.6},
 }
 
@@ -33,8 +34,8 @@ def trained(*arguments, **options):
 @pytest.mark.parametrize("findings", [False, True])
 @pytest.mark.parametrize("name", SEMI_SUPERVISED)
 def test_unlabelled_images_change_the_result_and_hidden_labels_cannot(name, findings):
-    if findings and name == "noteacher_ga":
-        with refused("NoTeacherGAHandler", "multi-label"):
+    if findings and not METHODS[name].takes_findings:
+        with refused(METHODS[name].__name__, "multi-label"):
             trained(name, batches(2, 6, 1), findings)
         return
     result = trained(name, batches(2, 6, 1, labeled=False), findings)
@@ -58,6 +59,18 @@ def test_monais_own_checkpoints_resume_exactly(name, epoch, tmp_path):
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", METHODS)
+def test_every_method_trains_a_3d_network_with_batch_norm(name):
+    network = nn.Sequential(
+        nn.Conv3d(1, 4, 3), nn.BatchNorm3d(4), nn.AdaptiveAvgPool3d(2), nn.Flatten(), nn.Linear(32, 3)
+    )
+    before = network[0].weight.clone()
+    method = METHODS[name](batches(2, 3, 1, (1, 6, 5, 4)), **OPTIONS.get(name, {}))
+    trainer_for(network, batches(3, 2, 0, (1, 6, 5, 4)), [method]).run()
+    assert network[0].weight.isfinite().all() and not torch.equal(before, network[0].weight)
+    assert len(method.terms) > 1 or name == "supervised"
+
+
 def test_noteacher_trains_each_of_three_different_networks():
     method = NoTeacherHandler(batches(2, 6, 1), variances=[0.25] * 3, ema=0)
     trainer, heads = trainer_for(small_network(), batches(2, 4, 0), [method]), []
@@ -73,7 +86,7 @@ def test_gamma_is_estimated_from_the_labelled_counts_and_the_prevalence():
     labeled = DataLoader([(torch.randn(1, 8, 8), label) for label in (0, 0, 0, 1)], 4)
     method = NoTeacherGAHandler(DataLoader(list(torch.randn(8, 1, 8, 8)), 4), prevalence=[1, 3])
     trainer_for(small_network(classes=2), labeled, [method], epochs=60).run()
-    assert method.gamma(None, torch.zeros(0, 2)).tolist() == pytest.approx([3 / 5, 1 / 7], abs=0.01)
+    assert method.labeling_chance(None, torch.zeros(0, 2)).tolist() == pytest.approx([3 / 5, 1 / 7], abs=0.01)
 
 
 def test_vat_moves_a_linear_model_by_epsilon_across_its_boundary():

@@ -5,9 +5,22 @@ from monai.transforms import Compose, OneOf, RandFlip, RandGaussianNoise, RandGa
 
 from monai_dtsc import transforms
 from monai_dtsc.apps.scaffold import read_bundle
-from monai_dtsc.transforms import RandBatchAffine, RandBatchNoise, SliceWise, default_perturbation, make_view
+from monai_dtsc.transforms import (
+    BatchPerturbation,
+    RandBatchAffine,
+    RandBatchNoise,
+    RandBatchSomeOf,
+    SliceWise,
+    default_perturbation,
+    make_view,
+    strong_perturbation,
+)
+from monai_dtsc.transforms.perturb import Draws
+from monai_dtsc.transforms.strong import random_box
 
-OURS = [getattr(transforms, name)() for name in transforms.__all__ if name.startswith("RandBatch")]
+_NOT_ALONE = ("RandBatchSomeOf", "RandBatchSharpness", "RandBatchCutout")
+OURS = [getattr(transforms, name)() for name in transforms.__all__ if "RandBatch" in name and name not in _NOT_ALONE]
+OURS += [strong_perturbation()]
 STOCK = [
     RandGaussianNoise(1),
     Compose([RandGaussianNoised("img", 1)]),
@@ -50,3 +63,30 @@ def test_rotation_keeps_a_circle_round_in_a_picture_that_is_not_square():
 def test_slice_wise_never_mixes_slices():
     batch = torch.arange(5.0).expand(3, 2, 8, 8, 5)
     torch.testing.assert_close(make_view(SliceWise([RandBatchAffine(45)]), batch, 0), batch)
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 16), (3, 15, 9), (1, 12, 12, 1), (2, 12, 10, 5)])
+def test_strong_views_differ_by_row_and_never_invert_a_case(shape):
+    ramp = torch.linspace(0, 1, shape[1]).view(-1, *[1] * (len(shape) - 2)).expand(32, *shape)
+    view = make_view(strong_perturbation(), ramp, 0)
+    assert view.shape == ramp.shape and len(view.flatten(1).unique(dim=0)) == 32
+    assert (view[:, :, -3:].flatten(1).mean(1) > view[:, :, :3].flatten(1).mean(1)).all()
+    assert torch.equal(view, make_view(strong_perturbation(), ramp, 0))
+
+
+def test_each_row_gets_its_own_count_of_the_transforms():
+    class Add(BatchPerturbation):
+        def __init__(self, amount):
+            self.amount = amount
+
+        def perturb(self, batch, draws):
+            return batch + self.amount
+
+    sums = make_view(RandBatchSomeOf([Add(1), Add(10), Add(100)], 2), torch.zeros(50, 1, 1, 1), 0)
+    assert sums.unique().tolist() == [11, 101, 110]
+
+
+def test_a_box_has_the_sides_asked_for():
+    batch = torch.zeros(20, 1, 8, 12, 4)
+    boxes = random_box(batch, torch.full((20,), 0.5), Draws(0, batch))
+    assert boxes.flatten(1).sum(1).tolist() == [4 * 6 * 2] * 20 and len(boxes.unique(dim=0)) > 5

@@ -4,6 +4,7 @@ keys:
   demo: chest
 quick: &tuned
   method_defaults: {mean_teacher: {decay: 0.95, weight: 14}}
+screen: *tuned
 best: *tuned
 paper:
   patience: 15

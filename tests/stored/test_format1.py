@@ -1,0 +1,41 @@
+"""format1.zip is what 0.1.0 (commit fdc42e8) wrote for the data made here, but for ONNX and TorchScript."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from monai_dtsc import load_model
+from monai_dtsc.apps.cli import main
+from tests.making import class_folders, infer, table, train
+
+KEYS = {
+    "dataset_dir": "data",
+    "network_def": {"_target_": "tests.making.small_network", "classes": 2},
+    "amp": False,
+    "max_steps": 10,
+    "method_args": {"pool_size": 16, "bank_size": 16},
+}
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(Path(__file__).with_name("format1.zip"))
+    class_folders(Path("data"), {"across": 12, "down": 12, "unlabeled": 24})
+    return table("finished/predictions.csv").set_index("image")["p_down"]
+
+
+def same(predictions, stored):
+    assert list(predictions.set_index("image")["p_down"][stored.index]) == pytest.approx(list(stored), abs=1e-3)
+
+
+def test_a_run_and_an_exported_bundle_predict_as_they_did(stored):
+    same(load_model("finished").predict("data"), stored)
+    same(infer(Path("out"), "exported/configs/inference.json", dataset_dir="data"), stored)
+    for words in (["report", "finished", "shared.html"], ["suggest", "finished"], ["export", "finished", "again"]):
+        assert main(words) == 0
+
+
+def test_an_unfinished_run_resumes_to_the_same_end(stored):
+    same(table(train(Path("unfinished"), config_file="bundle/train.json", **KEYS) / "predictions.csv"), stored)
