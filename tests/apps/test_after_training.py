@@ -217,7 +217,7 @@ def test_label_spreading_labels_the_unlabelled_cases_without_the_test_labels(fin
         rows = "".join(f"{n:03d}.png,{names[n] * (n < 40)},{sides[n]}\n" for n in range(80))
         data = with_table(tmp_path / f"{name}-data", "image,label,split\n" + rows, 80)
         for n in range(1, 80, 2):  # untrained features tell brightness, and little else
-            save(data / f"{n:03d}.png", stripes(n, True) // 3)
+            save(data / f"{n:03d}.png", ((stripes(n, True) / 255) ** 4 * 255).astype("u1"))
         words = ["label_spreading", str(data), "--output_dir", str(tmp_path / name), "--backbone", "small"]
         assert main([*words, "--image_size", "32"]) == 0 and main(words) == 1  # never overwritten
         return table(tmp_path / name / "predictions.csv")
