@@ -22,14 +22,15 @@ class MixMatchHandler(SemiSupervisedHandler):
 
     Args:
         alpha: of the Beta distribution that the mixing share comes from.
-        weight: of the unlabelled rows, reached after the share `ramp` of the run.
+        weight: of the unlabelled rows, reached after the share `ramp` of the run. The paper's 75 for CIFAR-10
+            collapses a short run on few classes.
     """
 
     default_ema = 0.9
 
     alpha: Positive = 0.75
     temperature: Positive = 0.5
-    weight: Weight = 75.0
+    weight: Weight = 7.5
     ramp: Share = 1.0
 
     def draw(self, step: Step, rows: int) -> tuple[float, Tensor]:

@@ -20,7 +20,11 @@ def pair_loss(guess: Tensor, student: Tensor, kept: Tensor, threshold: float) ->
 
 @dataclass(kw_only=True, eq=False)
 class SimPLEHandler(WithTeacher, WithStrongViews):
-    """A teacher's sharpened guess teaches strong views of its own case, and of cases with a similar guess."""
+    """A teacher's sharpened guess teaches strong views of its own case, and of cases with a similar guess.
+
+    Args:
+        weight, pair_weight: the paper's 75 for CIFAR-10 collapses a short run on few classes.
+    """
 
     takes_findings = False
 
@@ -29,8 +33,8 @@ class SimPLEHandler(WithTeacher, WithStrongViews):
     temperature: Positive = 0.5
     threshold: Share = 0.95
     similarity_threshold: Share = 0.9
-    weight: Weight = 75.0
-    pair_weight: Weight = 75.0
+    weight: Weight = 7.5
+    pair_weight: Weight = 7.5
 
     def student_input(self, step: Step) -> Tensor:
         return torch.cat([step.labeled_view(0), *(self.strong_view(step, n) for n in range(self.strong_views))])

@@ -85,7 +85,7 @@ def test_comatch_aligns_smooths_and_contrasts():
 
 def test_simple_pairs_two_certain_guesses():
     found = terms(dtsc.SimPLEHandler, EVEN, [0], logits([1.0, 0], [1.0, 0]), strong_views=1, **UNIFORM)
-    assert found == approx({"supervised": log(2), "consistency": 75 / 4, "pairs": 75 * (2 - sqrt(2))})
+    assert found == approx({"supervised": log(2), "consistency": 7.5 / 4, "pairs": 7.5 * (2 - sqrt(2))})
 
 
 def soften_teacher(method):

@@ -72,7 +72,7 @@ def test_mixmatch():
         def draw(self, step, rows):
             return 0.7, partner
 
-    their = theirs("mixmatch", mixup_alpha=0.75, mixup_manifold=False, ulb_loss_ratio=75)
+    their = theirs("mixmatch", mixup_alpha=0.75, mixup_manifold=False, ulb_loss_ratio=7.5)
     with patch("numpy.random.beta", return_value=0.3), patch("torch.randperm", return_value=partner):
         agree(ours(Fixed, ramp=0), their, UNLABELED, UNLABELED)
 
