@@ -28,6 +28,7 @@ def _now(device: torch.device) -> float:
 def steps_within(deadline: float, trainer: Any, method: SemiSupervisedHandler, scored_cases: int) -> int:
     """How many steps leave time to score `scored_cases` before `deadline`, timed on copies that are thrown away."""
     network, optimizer, method = copy.deepcopy((unwrap(trainer.network), trainer.optimizer, method))
+    scored_cases += method.rehearse()
     device, times = trainer.state.device, []
     rehearsal = SupervisedTrainer(
         device,

@@ -31,6 +31,7 @@ _SCHEDULE = (
     "weight_decay",
     "cosine",
     "balance",
+    "freeze",
     "validations",
     "method_defaults",
 )
@@ -103,7 +104,7 @@ def _configs(model: Model, record: dict[str, Any]) -> dict[str, Any]:
     """Built from the template and not from the run's own config, which may hold paths and names."""
     about, settings = model.description, record["settings"]
     train, inference = json.loads(template("train.json")), json.loads(template("inference.json"))
-    preset = {key: settings[key] for key in _SCHEDULE} | {
+    preset = {key: settings[key] for key in _SCHEDULE if key in settings} | {
         "max_steps": record["steps"],
         "image_size": list(model.preprocess.size),
     }

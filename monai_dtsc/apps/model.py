@@ -11,6 +11,7 @@ import torch
 from monai.bundle import ConfigComponent
 from torch import Tensor, nn
 
+from monai_dtsc.apps.model_files import files_folder
 from monai_dtsc.apps.settings import InferenceSettings
 from monai_dtsc.data.findings import NO_FINDING
 from monai_dtsc.errors import InputError
@@ -110,19 +111,9 @@ class Model:
         write_json(folder / "model.json", {"format": FORMAT, **asdict(self.description)})
 
 
-def _files_folder(place: str | Path) -> Path | None:
-    place = Path(place)
-    folders = [place.parent] if place.name == "model.pt" else [place, place / "models"]
-    return next((folder for folder in folders if (folder / "model.json").is_file()), None)
-
-
-def is_trained_model(place: str | Path) -> bool:
-    return _files_folder(place) is not None
-
-
 def load_model(place: str | Path, device: str | None = None) -> Model:
     """From a finished run's folder or an exported bundle. Nothing is downloaded."""
-    folder = _files_folder(place)
+    folder = files_folder(place)
     if folder is None:
         raise InputError(
             f"{place} holds no trained model. Set model_dir to a finished run's folder, or an exported bundle."
@@ -137,7 +128,7 @@ def load_model(place: str | Path, device: str | None = None) -> Model:
 
 def start_from(network: nn.Module, place: str, classes: list[str]) -> None:
     """Load a trained model's weights for fine-tuning. For other classes the head starts afresh."""
-    folder = _files_folder(place)
+    folder = files_folder(place)
     assert folder is not None
     weights, before = read_weights(folder / "model.pt"), read_versioned(folder / "model.json")
     if isinstance(network, Classifier) and before["classes"] != classes:

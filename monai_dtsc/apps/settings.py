@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field
 
-from monai_dtsc.arguments import Count, Positive
+from monai_dtsc.apps.model_files import trained_architecture
+from monai_dtsc.arguments import Count, Positive, Share
 from monai_dtsc.data.settings import DataSettings, Location, ReadSettings, Texts
 from monai_dtsc.errors import InputError, unknown
 
@@ -50,7 +51,8 @@ class TrainSettings(DataSettings, ScoreSettings):
     max_minutes: Positive | None = None
     labeled_batch: Count = 16
     unlabeled_batch: Count = 48
-    balance: bool = True
+    balance: bool | Share = True
+    freeze: Annotated[float, Field(ge=0, lt=1)] = 0
     learning_rate: Positive = 1e-3
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     cosine: bool = True
@@ -72,23 +74,29 @@ class TrainSettings(DataSettings, ScoreSettings):
     def is_demo(self) -> bool:
         return self.dataset_dir is None and not self.labels
 
-    def with_preset(self, dims: int) -> Self:
-        """The preset's values, for the keys that the user left alone."""
-        name = self.preset or ("best" if self.chosen_device().type == "cuda" else "quick")
+    def _preset(self, name: str) -> dict[str, Any]:
         if name not in self.presets:
             raise unknown("preset", name, self.presets)
-        values = dict(self.presets[name])
+        return dict(self.presets[name])
+
+    def with_preset(self, dims: int) -> Self:
+        """The preset's values, for the keys that the user left alone.
+
+        A preset that names another as "otherwise" is only for its own pretrained backbone in 2D.
+        """
+        name = self.preset or ("best" if self.chosen_device().type == "cuda" else "quick")
+        given = {key: getattr(self, key) for key in self.model_fields_set}
+        values = self._preset(name)
+        if other := values.pop("otherwise", None):
+            if self.weights:  # they are for a backbone: a trained model's own, or else the other preset's
+                given = {"backbone": self._preset(other).get("backbone")} | trained_architecture(self.weights) | given
+            suited = dims == 2 and self.pretrained and given.get("backbone") in (None, values.get("backbone"))
+            values = values if suited and (self.preset or not self.is_demo) else self._preset(other)
         values |= values.pop("3d", {}) if dims == 3 else {}
         values.pop("3d", None)
         if self.is_demo and not self.preset:
-            values |= {
-                "backbone": "small",
-                "image_size": 64 if dims == 2 else 32,
-                "max_steps": 300,
-                "learning_rate": 3e-3,
-            }
-            values |= {"labeled_batch": 8, "unlabeled_batch": 16, "validations": 5}
+            values |= {"backbone": "small", "image_size": 64 if dims == 2 else 32, "max_steps": 300}
+            values |= {"learning_rate": 3e-3, "labeled_batch": 8, "unlabeled_batch": 16, "validations": 5}
         if self.max_epochs or self.max_steps or self.max_minutes:
             values |= {"max_epochs": None, "max_steps": None}
-        given = {key: getattr(self, key) for key in self.model_fields_set}
         return self.of({**values, **given, "preset": name})

@@ -23,7 +23,8 @@ from monai_dtsc.apps.budget import steps_within
 from monai_dtsc.apps.bundle import Config, bundle_root, logging_to
 from monai_dtsc.apps.conclusion import REFERENCE_CASES, conclude
 from monai_dtsc.apps.forward import forward
-from monai_dtsc.apps.model import is_trained_model, start_from
+from monai_dtsc.apps.model import start_from
+from monai_dtsc.apps.model_files import is_trained_model
 from monai_dtsc.apps.results import check_scoring
 from monai_dtsc.apps.run_folder import claim, locked, refuse_inside
 from monai_dtsc.apps.settings import TrainSettings
@@ -127,6 +128,8 @@ class TrainingJob:
             raise InputError(
                 "network_def must be a _target_ with plain arguments, so that inference can build it again."
             ) from None
+        if isinstance(network, Classifier) and (self.trained_weights or self.backbone_weights):
+            network.freeze(self.settings.freeze)
         network = to_channels_last(network.to(self.device))
         try:
             with torch.no_grad():

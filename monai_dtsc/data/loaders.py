@@ -52,11 +52,12 @@ class StepLoader:
         dataset: ours, or any that gives dictionaries.
         batch_size: over all ranks.
         seed: of the order.
-        balance: whether the classes take turns. It applies to our own single-label datasets.
+        balance: from 0, which draws the classes as they come, to 1, where they take turns. At 0.5 a class is drawn by
+            the square root of its size. It applies to our own single-label datasets.
         workers: processes that prepare batches. They do not change the result.
     """
 
-    def __init__(self, dataset: Any, batch_size: int, seed: int = 0, balance: bool = False, workers: int = 0) -> None:
+    def __init__(self, dataset: Any, batch_size: int, seed: int = 0, balance: float = 0, workers: int = 0) -> None:
         if batch_size % ranks.world_size():
             raise InputError(
                 f"A batch of {batch_size} cannot be shared by {ranks.world_size()} processes. "
@@ -67,6 +68,10 @@ class StepLoader:
         self._strata = [np.arange(len(dataset))]
         if balance and labels is not None and labels.ndim == 1:
             self._strata = [np.flatnonzero(labels == label) for label in labels.unique()]
+        sizes = np.array([len(stratum) for stratum in self._strata])
+        self._turns = np.rint(4 * (sizes / max(1, sizes.min())) ** (1 - balance)).astype(int).tolist()
+        # A round spreads each stratum's turns evenly: (place in the round, stratum, its turn).
+        self._round = sorted(((k + 0.5) / n, number, k) for number, n in enumerate(self._turns) for k in range(n))
 
     def seek(self, step: int) -> None:
         """Make the next iteration start at `step`, counted from 0."""
@@ -75,9 +80,10 @@ class StepLoader:
     def indices(self, step: int) -> list[int]:
         cases = []
         for row in range(ranks.rank(), self.batch_size, ranks.world_size()):
-            turn, number = divmod(step * self.batch_size + row, len(self._strata))
+            rounds, slot = divmod(step * self.batch_size + row, len(self._round))
+            _, number, turn = self._round[slot]
             stratum = self._strata[number]
-            cycle, place = divmod(turn, len(stratum))
+            cycle, place = divmod(rounds * self._turns[number] + turn, len(stratum))
             cases.append(int(stratum[_shuffled(len(stratum), derive_seed(self.seed, number, cycle))[place]]))
         return cases
 

@@ -91,6 +91,10 @@ class SemiSupervisedHandler(Part):
         """The networks, besides the student, that are worth scoring."""
         return {"average": self.pieces["average"].network} if "average" in self.pieces else {}
 
+    def rehearse(self) -> int:
+        """Make this copy's first few steps typical, to time them. Returns how many more cases a run would score."""
+        return 0
+
     def _choose_task(self, multi_label: bool) -> None:
         if multi_label and not self.takes_findings:
             raise InputError(

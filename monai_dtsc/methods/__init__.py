@@ -7,6 +7,7 @@ from monai_dtsc.methods.co_training import CoTrainingHandler
 from monai_dtsc.methods.comatch import CoMatchHandler
 from monai_dtsc.methods.crckd import CRCKDHandler
 from monai_dtsc.methods.dtsc import DTSCHandler
+from monai_dtsc.methods.dtsc_plus import DTSCPlusHandler
 from monai_dtsc.methods.esl import ESLHandler
 from monai_dtsc.methods.fixmatch import FixMatchHandler
 from monai_dtsc.methods.freematch import FreeMatchHandler
@@ -26,6 +27,7 @@ from monai_dtsc.methods.vat import VATHandler
 
 METHODS: dict[str, type[SemiSupervisedHandler]] = {
     "supervised": SupervisedHandler,
+    "dtsc_plus": DTSCPlusHandler,
     "dtsc": DTSCHandler,
     "noteacher": NoTeacherHandler,
     "noteacher_ga": NoTeacherGAHandler,

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from monai.networks import eval_mode
 from torch import Tensor
+from torch.utils.data import Subset
 
 from monai_dtsc import ranks
 from monai_dtsc.arguments import Count, Share
@@ -69,6 +70,11 @@ class ACPLHandler(WithTeacher):
         self.pool = Cases(self.unlabeled_loader, type(self).__name__)
         none = torch.zeros(0, dtype=torch.long)
         self.added = self.keep("added", Values(rounds=0, cases=none, labels=none.float(), anchors=none.bool()))
+
+    def rehearse(self) -> int:
+        scored, self.rounds, self.warm_up = self.rounds * len(self.pool), 1, 0
+        self.pool.cases = Subset(self.pool.cases, range(min(64, len(self.pool))))
+        return scored
 
     def _read(self, step: Step, cases: Cases) -> tuple[Tensor, Tensor]:
         """The teacher's unit features and probabilities for unperturbed cases."""

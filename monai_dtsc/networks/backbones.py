@@ -94,6 +94,6 @@ def create_backbone(name: str, in_channels: int, size: tuple[int, ...], weights:
         )
         raise InputError(
             f"Cannot load {file or 'the pretrained weights'} into backbone '{name}' ({str(error).strip()[:120]}). "
-            f"Fetch model.safetensors from https://huggingface.co/{repository or 'timm'} and pass it as --weights, "
-            "or start from random weights with --pretrained false."
+            f"Fetch model.safetensors from https://huggingface.co/{repository or 'timm'} and give "
+            f"--backbone {name} --weights FILE, or start from random weights with --pretrained false."
         ) from error

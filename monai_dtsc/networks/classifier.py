@@ -51,6 +51,12 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.backbone((images - self.mean) / self.std))
 
+    def freeze(self, share: float) -> None:
+        """Stop training this share of the backbone's parameter tensors, counted from the input."""
+        parameters = list(self.backbone.parameters())
+        for parameter in parameters[: int(share * len(parameters))]:
+            parameter.requires_grad_(False)
+
     def config(self) -> dict[str, Any]:
         """The bundle entry that builds this architecture, with nothing to download."""
         return {"_target_": "monai_dtsc.networks.Classifier", **self._arguments, "out_channels": self.head.out_features}

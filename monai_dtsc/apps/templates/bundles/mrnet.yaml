@@ -5,9 +5,8 @@ keys:
   keep_slices: true
   val_as_test: true
   val_size: 0.2
-screen: &small
+screen:
   3d: {image_size: [64, 64, 48], max_steps: 100, labeled_batch: 4, unlabeled_batch: 4}
-quick: *small
 best:
   3d: {backbone: resnet18, image_size: [160, 160, 64], max_steps: 2000, labeled_batch: 4, unlabeled_batch: 4, learning_rate: 0.0005}
 paper:

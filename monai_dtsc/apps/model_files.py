@@ -1,0 +1,22 @@
+"""Finding a trained model's files, in a run's folder or an exported bundle."""
+
+from pathlib import Path
+
+from monai_dtsc.storage import read_versioned
+
+
+def files_folder(place: str | Path) -> Path | None:
+    place = Path(place)
+    folders = [place.parent] if place.name == "model.pt" else [place, place / "models"]
+    return next((folder for folder in folders if (folder / "model.json").is_file()), None)
+
+
+def is_trained_model(place: str | Path) -> bool:
+    return files_folder(place) is not None
+
+
+def trained_architecture(place: str | Path) -> dict[str, str]:
+    """The keys that rebuild a model's backbone. A file of weights, or a network of the user's own, has none."""
+    folder = files_folder(place)
+    network = read_versioned(folder / "model.json")["network"] if folder else {}
+    return {key: network[key] for key in ("backbone", "volumes") if isinstance(network.get(key), str)}
