@@ -30,6 +30,8 @@ def seconds_to_training(scratch: Path, name: str) -> float:
         "cache_dir": scratch / "cache",
         "output_dir": scratch / name,
         "max_steps": 20,
+        "preset": "screen",
+        "method": "dtsc",
     }
     began = time.perf_counter()
     with subprocess.Popen(

@@ -1,139 +1,125 @@
-"""A DT-SC step in the bundle, beside the same step written the ordinary MONAI way.
+"""A training step in the bundle beside its peers, in rows a second. It needs no data and no download.
 
-python benchmarks/step.py FOLDER_OF_JPEGS [--sizes 64 128]
+python benchmarks/step.py [--works resnet18-64 ...] [--rounds 3]
+
+The works are those for the device: a GPU if there is one. semilearn's rows need the package: see usb.py.
 """
 
 import argparse
 import copy
 import logging
+import multiprocessing
 import statistics
 import tempfile
-import time
 import warnings
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import timm
 import torch
-import torch.nn.functional as F
+from commands import BUNDLES
 from ignite.engine import Events
-from monai import transforms
 from monai.bundle import create_workflow
-from monai.data import CacheDataset, DataLoader
-from monai.engines import SupervisedTrainer
+from peers import Files, monai_datasets, monai_dtsc_step, semilearn_step
+from works import CLASSES, DEVICE, WORKS, Stopwatch, Work, timed
 
-LABELED, UNLABELED, WARM, TIMED, CASES = 16, 48, 4, 16, 1400
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-BUNDLE = Path(__file__).parent.parent / "bundles" / "isic" / "train.json"
+from monai_dtsc.data.parallel import usable_cores
+from monai_dtsc.networks import AutocastInferer, has_bf16, to_channels_last
+
+GPU = DEVICE.type == "cuda"
+GPU_SECONDS = 170  # for each work, so that the whole command ends within 10 minutes
 
 
-def rows_per_second(trainer: SupervisedTrainer) -> float:
-    times: list[float] = []
-
-    @trainer.on(Events.ITERATION_COMPLETED)
-    def note() -> None:
-        if trainer.state.iteration in (WARM, WARM + TIMED):
-            torch.get_device_module(DEVICE).synchronize()
-            times.append(time.perf_counter())
-
-    trainer.state.max_epochs, trainer.state.epoch_length = 1, WARM + TIMED
+def ours(work: Work, files: Files, method: str = "dtsc", **keys: Any) -> float:
+    folder = files[0][0].parent
+    rows = [(file, k % CLASSES if file in files[0] else "", k, "train") for k, file in enumerate(files[0] + files[1])]
+    pd.DataFrame(rows, columns=["image", "label", "patient", "split"]).to_csv(folder / "labels.csv", index=False)
+    keys = {"method_args": {"scatter_fraction": 0} if method == "dtsc" else {}, "method": method} | keys
+    keys |= {"backbone": work.backbone, "pretrained": False, "volumes": "inflate", "image_size": work.size}
+    keys |= {"labeled_batch": work.labeled, "unlabeled_batch": work.unlabeled, "max_steps": 10**6}
+    keys |= {"labels": str(folder / "labels.csv"), "cache_dir": str(folder.parent / "cache")}
+    trainer, watch = create_workflow(config_file=str(BUNDLES / "isic" / "train.json"), **keys).trainer, Stopwatch(work)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: watch() and trainer.terminate())
     trainer.run()
-    return TIMED * (LABELED + UNLABELED) / (times[1] - times[0])
+    return watch.rows_per_second
 
 
-def ours(files: list[Path], size: int, amp: bool) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        rows = [(file, k % 3 if k < 300 else "", k) for k, file in enumerate(files)]
-        pd.DataFrame(rows, columns=["image", "label", "patient"]).to_csv(f"{folder}/labels.csv", index=False)
-        keys = {
-            "backbone": "resnet18",
-            "pretrained": False,
-            "image_size": size,
-            "unlabeled_batch": UNLABELED,
-            "amp": amp,
-        }
-        keys |= {"labels": f"{folder}/labels.csv", "method_args": {"scatter_fraction": 0}}
-        with tempfile.TemporaryDirectory() as cache:
-            return rows_per_second(create_workflow(config_file=str(BUNDLE), cache_dir=cache, **keys).trainer)
+def limit(work: Work) -> float:
+    """The student's forward, backward and optimizer, and the teacher's forward, on a resident batch."""
+    student, inferer = to_channels_last(work.network()), AutocastInferer(has_bf16(DEVICE))
+    teacher = copy.deepcopy(student).requires_grad_(False)
+    optimizer = torch.optim.AdamW(student.parameters(), 1e-4, fused=True)
+    images = torch.rand(work.rows, *work.shape, device=DEVICE)
 
-
-def stock_datasets(files: list[Path], size: int) -> list[CacheDataset]:
-    views = ["image", "other"]
-    chain = [transforms.LoadImaged("image", ensure_channel_first=True), transforms.Resized("image", (size, size))]
-    chain += [transforms.ScaleIntensityd("image"), transforms.CopyItemsd("image", names="other")]
-    for key in views:
-        chain += [
-            transforms.RandAffined(
-                key, prob=1, rotate_range=3.14, scale_range=(0.15, 0.15), translate_range=(0.06 * size,) * 2
-            ),
-            transforms.RandFlipd(key, 0.5, 1),
-            transforms.RandAdjustContrastd(key, 1, (0.8, 1.2)),
-            transforms.RandScaleIntensityd(key, 0.15, 1),
-        ]
-    cases = [{"image": str(file), "label": k % 3} for k, file in enumerate(files)]
-    return [CacheDataset(part, transforms.Compose(chain), progress=False) for part in (cases[:300], cases[300:])]
-
-
-def stock(datasets: list[CacheDataset], workers: int) -> float:
-    options = {"shuffle": True, "drop_last": True, "num_workers": workers, "persistent_workers": workers > 0}
-    labeled, unlabeled = (
-        DataLoader(datasets[0], batch_size=LABELED, **options),
-        iter(DataLoader(datasets[1], batch_size=UNLABELED, **options)),
-    )
-    student = timm.create_model("resnet18", num_classes=3).to(DEVICE)
-    teacher, optimizer = copy.deepcopy(student), torch.optim.Adam(student.parameters(), 1e-4)
-    pool = [torch.zeros(1024, 512, device=DEVICE)]
-
-    def features(network: Any, images: torch.Tensor) -> torch.Tensor:
-        return network.forward_head(network.forward_features(images), pre_logits=True)
-
-    def iteration(engine: SupervisedTrainer, batch: dict[str, Any]) -> dict[str, float]:
-        more = next(unlabeled)
-        first, second = (
-            torch.cat([batch[key].as_tensor(), more[key].as_tensor()]).to(DEVICE) for key in ("image", "other")
-        )
-        own = features(student, first)
-        with torch.no_grad():
-            b = F.normalize(features(teacher, second))
-        a = F.normalize(own)
-        loss = F.cross_entropy(student.fc(own[:LABELED]), batch["label"].to(DEVICE))
-        loss = loss + (a - b).square().sum(1).mean() + (a @ pool[0].T - b @ pool[0].T).square().sum(1).mean()
+    def step() -> None:
         optimizer.zero_grad()
-        loss.backward()
+        (inferer(images, student) - inferer(images, teacher) - 1).square().mean().backward()
         optimizer.step()
-        pool[0] = torch.cat([pool[0], (a.detach() + b) / 2])[-1024:]
-        for mine, theirs in zip(teacher.parameters(), student.parameters(), strict=True):
-            mine.data.mul_(0.9).add_(theirs.data, alpha=0.1)
-        return {"loss": loss.item()}
 
-    return rows_per_second(
-        SupervisedTrainer(
-            DEVICE, 1, labeled, student, optimizer, F.cross_entropy, iteration_update=iteration, decollate=False
-        )
-    )
+    return timed(work, step)
+
+
+def at_best_workers(peer: Callable[[int], float]) -> Callable[[], float]:
+    counts = {min(count, usable_cores()) for count in ((4, 8) if GPU else (0, 1, 2))}
+    return partial(peer, max(sorted(counts), key=peer))
+
+
+def side_by_side(name: str, rounds: int, **cells: Callable[[], float]) -> None:
+    """Medians over rounds that take the cells in turn. The first is ours."""
+    speeds = zip(*([cell() for cell in cells.values()] for _ in range(rounds)), strict=True)
+    medians = dict(zip(cells, map(statistics.median, speeds), strict=True))
+    first, *others = medians
+    ratios = (f"{key} {medians[key]:.1f} ({medians[first] / medians[key]:.2f}x)" for key in others)
+    print(f"{name}: {first} {medians[first]:.1f}", *ratios, sep=", ", flush=True)
+
+
+def measure(name: str, rounds: int, tuned: bool) -> None:
+    multiprocessing.set_start_method(None, force=True)  # the peers' workers start as they would for a user
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    work = WORKS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "data").mkdir()
+        files = work.files(Path(folder, "data"))
+        own = partial(ours, work, files)
+        if GPU and work.dims == 2 and work.backbone == "densenet121":  # first, while nothing else holds memory
+            paper = work._replace(backbone="cvt13", size=256)
+            ours(paper, files, method_args={"bank_size": 65536})
+            print(f"cvt13-256, bank of 65,536: {torch.cuda.max_memory_reserved() / 1e9:.1f} GB at most", flush=True)
+        ordinary = at_best_workers(partial(monai_dtsc_step, work, monai_datasets(work, files)))
+        cells = {"ours": own, "ordinary": ordinary, "limit": partial(limit, work)}
+        if work.dims == 2 and not GPU:
+            cells["ours_float32"] = partial(own, amp=False)
+        side_by_side(f"{name} dtsc", rounds, **cells)
+        for method in ("mean_teacher", "fixmatch") if work.dims == 2 and find_spec("semilearn") else ():
+            peer = at_best_workers(partial(semilearn_step, work, files, method))
+            side_by_side(f"{name} {method}", rounds, ours=partial(own, method), semilearn=peer)
+        if tuned:  # last, since compiling may use up the time
+            peer = partial(monai_dtsc_step, work, monai_datasets(work, files, on_device=True), 0, tuned=True)
+            side_by_side(f"{name} dtsc", 1, ours=own, tuned=peer)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[64, 128])
-    parser.add_argument("--repeats", type=int, default=3)
+    usual = ["resnet18-128", "densenet121-224", "densenet121-96-3d"] if GPU else list(WORKS)[:3]
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=usual)
+    parser.add_argument("--rounds", type=int, default=1 if GPU else 3)
+    parser.add_argument("--tuned", action="store_true", default=GPU, help="add MONAI with its speed switches on")
+    parser.add_argument("--seconds", type=float, default=GPU_SECONDS if GPU else None, help="the limit for each work")
     given = parser.parse_args()
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
-    files = sorted(given.folder.absolute().rglob("*.jp*g"))[:CASES]
-    for size in given.sizes:
-        datasets = stock_datasets(files, size)
-        workers = max(sorted({0, 1, 2, min(torch.get_num_threads(), 8)}), key=lambda count: stock(datasets, count))
-        rounds = [
-            (stock(datasets, workers), ours(files, size, True), ours(files, size, False)) for _ in range(given.repeats)
-        ]
-        usual, fast, plain = map(statistics.median, zip(*rounds, strict=True))
-        print(
-            f"{size} pixels, rows a second: ordinary {usual:.0f} ({workers} workers), "
-            f"ours {fast:.0f} ({fast / usual:.2f}x), ours in float32 {plain:.0f} ({plain / usual:.2f}x)"
-        )
+
+    for name in given.works:
+        process = multiprocessing.get_context("spawn").Process(target=measure, args=(name, given.rounds, given.tuned))
+        process.start()
+        process.join(given.seconds)
+        if process.is_alive():
+            process.kill()
+            print(f"{name}: out of time. For its other rows, run it alone with more --seconds.")
+        elif process.exitcode:
+            raise SystemExit(process.exitcode)
 
 
 if __name__ == "__main__":

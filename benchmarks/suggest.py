@@ -25,6 +25,7 @@ def main() -> None:
 
     def train(name: str, seed: int, **keys: object) -> dict:
         keys |= {
+            "preset": "screen",
             "dataset_dir": given.data,
             "output_dir": given.out / f"{name}{seed}",
             "seed": seed,

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parent.parent
 REAL = ROOT.parent / "shared" / "data"
 needs_real_data = pytest.mark.skipif(not REAL.exists(), reason="the public data sets are not beside the checkout")
 TINY = {
+    "method": "dtsc",
     "backbone": "small",
     "image_size": 32,
     "max_steps": 6,

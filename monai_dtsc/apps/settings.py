@@ -52,6 +52,7 @@ class TrainSettings(DataSettings, ScoreSettings):
     labeled_batch: Count = 16
     unlabeled_batch: Count = 48
     balance: bool | Share = True
+    start_at_prevalence: bool = False
     freeze: Annotated[float, Field(ge=0, lt=1)] = 0
     learning_rate: Positive = 1e-3
     weight_decay: Annotated[float, Field(ge=0)] = 0.01

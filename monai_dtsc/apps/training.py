@@ -130,6 +130,13 @@ class TrainingJob:
             ) from None
         if isinstance(network, Classifier) and (self.trained_weights or self.backbone_weights):
             network.freeze(self.settings.freeze)
+        if (
+            isinstance(network, Classifier)
+            and self.settings.start_at_prevalence
+            and self.task.multi_label
+            and not self.trained_weights
+        ):
+            network.start_at_prevalence(self.cohort.marks(self.cohort.side("train", True)))
         network = to_channels_last(network.to(self.device))
         try:
             with torch.no_grad():

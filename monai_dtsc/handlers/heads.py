@@ -20,7 +20,12 @@ class HeadsHandler(Part):
     """Trains heads or second networks with an optimizer of the user's kind, learning rate, scaler and accumulation.
 
     A group added to the user's own optimizer would break their scheduler and checkpoints.
+
+    Attributes:
+        pace: multiplies that learning rate.
     """
+
+    pace = 1.0
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(IterationEvents.BACKWARD_COMPLETED, self._step)
@@ -36,6 +41,10 @@ class HeadsHandler(Part):
         options = {key: value for key, value in engine.optimizer.defaults.items() if key in accepted}
         self.keep("optimizer", kind(heads.parameters(), **options))
 
+    def stop(self) -> None:
+        """Keep the modules as they are, and free their optimizer."""
+        self.pieces.pop("optimizer", None)
+
     def _step(self, engine: Any) -> None:
         if "optimizer" not in self.pieces or not _optimizer_steps_now(engine):
             return
@@ -45,7 +54,7 @@ class HeadsHandler(Part):
             return
         ranks.average(gradients)
         ranks.copy_from_first([buffer for buffer in heads.buffers() if buffer.is_floating_point()])
-        optimizer.param_groups[0]["lr"] = max(group["lr"] for group in engine.optimizer.param_groups)
+        optimizer.param_groups[0]["lr"] = self.pace * max(group["lr"] for group in engine.optimizer.param_groups)
         if engine.amp and engine.scaler is not None:
             engine.scaler.step(optimizer)
         else:

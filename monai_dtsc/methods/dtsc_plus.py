@@ -3,33 +3,33 @@
 from dataclasses import dataclass
 
 import torch
+from pydantic import NonNegativeInt
 from torch import Tensor
 
 from monai_dtsc import ranks
-from monai_dtsc.arguments import Count, Positive, Share, Weight
-from monai_dtsc.handlers import ReferencePoolHandler, Step, WithTeacher
-from monai_dtsc.handlers.clock import linear_ramp
+from monai_dtsc.arguments import Count, Share, Weight
+from monai_dtsc.handlers import HeadsHandler, ReferencePoolHandler, Step, WithTeacher
 from monai_dtsc.losses import AbsoluteLocationLoss, RelativeLocationLoss
-from monai_dtsc.losses.consistency import cross_entropy, sharpened_mean
-
-RAMP = 0.1
+from monai_dtsc.losses.consistency import kl_divergence, sharpened_mean
+from monai_dtsc.networks import sibling
 
 
 @dataclass(kw_only=True, eq=False)
 class DTSCPlusHandler(WithTeacher):
-    """Supervised at first. Then a teacher gives each unlabelled row a soft label and a place among the references.
+    """The student and some colleagues first learn from the labels alone. Then the student also learns their joint
+    opinion of each unlabelled row, and DT-SC's two terms from its teacher.
 
     Args:
-        warm_up: the share of the run that is the supervised baseline's own.
-        weight: of the soft labels.
-        temperature: sharpens them. Findings are never sharpened, which would erase the rare ones.
+        colleagues: copies of the network, each with its own head and views.
+        warm_up: the share of the run in which they learn. The student is then just the supervised baseline.
+        weight: of the joint opinion.
         lambda_a: the weight of AL-c.
         lambda_r: the weight of RL-c, which is a mean over the pool.
     """
 
-    warm_up: Share = 0.3
-    weight: Weight = 1.0
-    temperature: Positive = 0.5
+    colleagues: NonNegativeInt = 2
+    warm_up: Share = 0.5
+    weight: Weight = 3.0
     lambda_a: Weight = 0.5
     lambda_r: Weight = 10.0
     pool_size: Count = 1024
@@ -37,24 +37,40 @@ class DTSCPlusHandler(WithTeacher):
     def add_parts(self) -> None:
         super().add_parts()
         self.pool = self.keep("pool", ReferencePoolHandler(self.pool_size))
+        self.others = self.keep("others", HeadsHandler())
+        self.names = [f"colleague{number + 1}" for number in range(self.colleagues)]
+
+    def build(self, step: Step) -> None:
+        if self.names:
+            copies = {name: sibling(step.network, keep_bias=True) for name in self.names}
+            self.others.build(step.engine, **copies)
 
     def student_input(self, step: Step) -> Tensor:
         labeled = step.view(0, images=step.images[: step.labeled])
         return labeled if step.progress < self.warm_up else torch.cat([labeled, step.unlabeled_view(0)])
 
+    def _train_colleagues(self, step: Step) -> dict[str, Tensor]:
+        self.others.pace = min(1, 2 * (1 - step.progress / self.warm_up))  # they settle before they are asked
+        return {
+            name: self.task(step.run(self.others[name], step.labeled_view(number)).logits, step.labels)
+            for number, name in enumerate(self.names)
+        }
+
     def loss_terms(self, step: Step) -> dict[str, Tensor]:
         if step.progress < self.warm_up:
-            return {}
+            return self._train_colleagues(step)
+        self.others.stop()
         logits, features = (rows[step.labeled :] for rows in step.student)
-        teacher = self.teach(step, step.unlabeled_view(1))
-        guess = sharpened_mean(self.task.choices(teacher.logits)[None], 1 if self.multi_label else self.temperature)
+        teacher, view = self.teach(step, step.unlabeled_view(1)), step.student_view[step.labeled :]
+        with torch.no_grad():
+            outputs = [teacher, *(step.run(self.others[name], view, track=False) for name in self.names)]
+        opinion = sharpened_mean(torch.stack([self.task.choices(output.logits) for output in outputs]), 1)
         # Uncentred, a network could lower both feature terms by moving all cases the same way.
         centre = ranks.gather_rows(teacher.features).mean(dim=0)
         places = (features - centre, teacher.features - centre)
         self.pool.add_views(*places)
-        ramp = linear_ramp(step.progress - self.warm_up, RAMP)
         return {
-            "soft_label": ramp * self.weight * cross_entropy(guess, self.task.choices(logits)),
-            "al_c": ramp * self.lambda_a * AbsoluteLocationLoss()(*places),
-            "rl_c": ramp * self.lambda_r * RelativeLocationLoss("mean")(*places, *self.pool.read(features)),
+            "opinion": self.weight * kl_divergence(opinion, self.task.choices(logits)),
+            "al_c": self.lambda_a * AbsoluteLocationLoss()(*places),
+            "rl_c": self.lambda_r * RelativeLocationLoss("mean")(*places, *self.pool.read(features)),
         }

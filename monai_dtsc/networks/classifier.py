@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -56,6 +57,12 @@ class Classifier(nn.Module):
         parameters = list(self.backbone.parameters())
         for parameter in parameters[: int(share * len(parameters))]:
             parameter.requires_grad_(False)
+
+    @torch.no_grad()
+    def start_at_prevalence(self, marks: np.ndarray) -> None:
+        """Start each finding at its share among `marks`, or the first steps spend the features on saying "absent"."""
+        present, absent = (torch.as_tensor(marks == value).sum(dim=0) + 1 for value in (1, 0))
+        self.head.bias.copy_((present / absent).log())
 
     def config(self) -> dict[str, Any]:
         """The bundle entry that builds this architecture, with nothing to download."""

@@ -21,15 +21,21 @@ def clean_copy(network: nn.Module) -> nn.Module:
     return twin
 
 
-def sibling(network: nn.Module, reinitialize: str = "head") -> nn.Module:
-    """A copy that starts differently in "all" layers, or only in its "head", which keeps pretrained weights."""
+def sibling(network: nn.Module, reinitialize: str = "head", keep_bias: bool = False) -> nn.Module:
+    """A copy that starts differently in "all" layers, or only in its "head", which keeps pretrained weights.
+
+    `keep_bias` leaves a head that starts at the classes' prevalence there.
+    """
     if reinitialize not in ("head", "all"):
         raise unknown("reinitialize", reinitialize, ["head", "all"])
     twin = clean_copy(network)
     layers = [module for module in twin.modules() if hasattr(module, "reset_parameters")]
     heads = [module for module in layers if isinstance(module, nn.Linear)] or layers
     for layer in layers if reinitialize == "all" else heads[-1:]:
+        bias = copy.deepcopy(getattr(layer, "bias", None))
         layer.reset_parameters()  # type: ignore[operator]
+        if keep_bias and bias is not None:
+            layer.bias = bias
     return twin
 
 

@@ -172,6 +172,11 @@ def test_max_minutes_becomes_steps_that_repeat_the_run(pictures, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "again"), weights(tmp_path / "timed"), rtol=0, atol=0)
 
 
+def test_max_minutes_leaves_time_for_acpls_rounds(pictures, tmp_path):
+    train(tmp_path, dataset_dir=pictures, method="acpl", max_minutes=0.2, max_steps=None)
+    assert metrics(tmp_path)["steps"] > 20 and "pseudo_label" in (tmp_path / "log.txt").read_text()
+
+
 def test_a_network_of_the_users_own_trains_and_loads(pictures, tmp_path):
     network = {
         "_target_": "DenseNet",

@@ -2,11 +2,13 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from monai_dtsc import load_model
 from monai_dtsc.apps.cli import main
+from monai_dtsc.apps.scaffold import read_bundle
 from tests.making import class_folders, infer, table, train
 
 KEYS = {
@@ -37,5 +39,14 @@ def test_a_run_and_an_exported_bundle_predict_as_they_did(stored):
         assert main(words) == 0
 
 
-def test_an_unfinished_run_resumes_to_the_same_end(stored):
-    same(table(train(Path("unfinished"), config_file="bundle/train.json", **KEYS) / "predictions.csv"), stored)
+@pytest.mark.parametrize("config_file", ["bundle/train.json", None], ids=["its own bundle", "today's bundle"])
+def test_an_unfinished_run_resumes_to_the_same_end(stored, config_file):
+    same(table(train(Path("unfinished"), config_file=config_file, **KEYS) / "predictions.csv"), stored)
+
+
+def test_a_study_goes_on_with_the_defaults_that_it_began_with(stored):
+    words = "compare --dataset_dir data --output_dir study --seeds 0 --backbone small --image_size 32 --max_steps 2"
+    with patch("monai_dtsc.apps.study.runner.read_bundle", lambda _: read_bundle("bundle")):
+        assert main(words.split()) == 0
+    assert main([*words.split(), "--bundle", "pneumonia", "--test"]) == 0
+    assert list(table("study/test.csv")["method"]) == ["supervised", "dtsc"]

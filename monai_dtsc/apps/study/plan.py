@@ -101,10 +101,13 @@ def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
     return keys
 
 
-def arms_of(study: Study) -> dict[Arm, dict[str, Any]]:
-    """Each arm's keys. A baseline gets all that its methods get, but for their own arguments."""
+def arms_of(study: Study, default: str = "dtsc") -> dict[Arm, dict[str, Any]]:
+    """Each arm's keys. A baseline gets all that its methods get, but for their own arguments.
+
+    `default` is the method of a study that names none.
+    """
     variants = {
-        name: {"method": name} for name in study.methods or ([] if study.variants else ["dtsc"]) if name != BASELINE
+        name: {"method": name} for name in study.methods or ([] if study.variants else [default]) if name != BASELINE
     }
     if taken := {BASELINE, BOUND} & study.variants.keys():
         raise InputError(f"A variant cannot be named '{taken.pop()}'. Rename it.")

@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from monai_dtsc.apps.reopen import add_test_scores
 from monai_dtsc.apps.run_folder import FREE_KEYS, changed_cases, differences, locked, read_record, refuse_inside
-from monai_dtsc.apps.scaffold import config_text, read_bundle, template
+from monai_dtsc.apps.scaffold import bundle_names, config_text, read_bundle, template
 from monai_dtsc.apps.settings import TrainSettings
 from monai_dtsc.apps.study.plan import BOUND, Run, Study, arms_of, runs_of
 from monai_dtsc.apps.study.summary import summarize
@@ -147,7 +147,10 @@ def _check_data(folder: Path, config: dict[str, Any], runs: list[Run]) -> None:
 
 def compare(study: Study, folder: Path, test: bool = False, jobs: int | None = None) -> None:
     """Do the runs that are not yet done, and write the tables. Raises at the end if any run failed."""
-    config, arms = read_bundle(study.bundle), arms_of(study)
+    config = read_bundle(study.bundle)
+    if (folder / "study.json").exists() and study.bundle in (None, *bundle_names()):  # it outlives an upgrade
+        config |= {key: read_versioned(folder / "study.json")["config"][key] for key in ("method", "presets")}
+    arms = arms_of(study, config.get("method", "dtsc"))
     if config.get("weights") == "@bundle_root":  # an exported bundle, which fine-tunes its own model
         config["weights"] = str(Path(study.bundle or "").absolute())
     settings = [_settings(config, keys) for keys in arms.values()][0]
