@@ -1,6 +1,7 @@
 """ACPL: Liu, Tian, Chen, Liu, Belagiannis and Carneiro, CVPR 2022."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +12,7 @@ from torch.utils.data import Subset
 
 from monai_dtsc import ranks
 from monai_dtsc.arguments import Count, Share
-from monai_dtsc.handlers import (
-    Step,
-    Values,
-    WithTeacher,
-)
+from monai_dtsc.handlers import Step, Values, WithTeacher
 from monai_dtsc.handlers.batches import images_of
 from monai_dtsc.handlers.cases import Cases
 from monai_dtsc.losses.consistency import cross_entropy
@@ -68,6 +65,7 @@ class ACPLHandler(WithTeacher):
     def add_parts(self) -> None:
         super().add_parts()
         self.pool = Cases(self.unlabeled_loader, type(self).__name__)
+        self.labeled: Any = None
         none = torch.zeros(0, dtype=torch.long)
         self.added = self.keep("added", Values(rounds=0, cases=none, labels=none.float(), anchors=none.bool()))
 
@@ -94,10 +92,8 @@ class ACPLHandler(WithTeacher):
             (anchors, said), (keys, guess) = self._read(step, self.labeled), self._read(step, self.pool)
         batches = map(self.labeled.batch, torch.arange(len(self.labeled)).split(len(step.images)))
         labels = self.task.known_or(torch.cat([plain(step.prepare(batch)[1]).cpu() for batch in batches]), said)
-        anchors, labels = (
-            torch.cat([anchors, keys[added.cases[added.anchors]]]),
-            torch.cat([labels, added.labels[added.anchors]]),
-        )
+        anchors = torch.cat([anchors, keys[added.cases[added.anchors]]])
+        labels = torch.cat([labels, added.labels[added.anchors]])
         chosen, labels, lonely = choose(keys[waiting], guess[waiting], anchors, labels, self.neighbors)
         return (
             torch.cat([added.cases, waiting[chosen]]),
@@ -107,16 +103,14 @@ class ACPLHandler(WithTeacher):
 
     def student_input(self, step: Step) -> Tensor:
         added = self.added
-        self.labeled = Cases(step.engine.data_loader, type(self).__name__)
+        self.labeled = self.labeled or Cases(step.engine.data_loader, type(self).__name__)
         if step.progress >= self.warm_up + (1 - self.warm_up) * added.rounds / self.rounds:
             added.cases, added.labels, added.anchors = ranks.on_first(lambda: self._round(step))
             added.rounds += 1
         if not len(added.cases):
             return step.labeled_view(0)
-        shape = (len(step.images) - step.labeled, ranks.world_size())
-        self.drawn = np.random.default_rng(step.seed_for("cases")).integers(len(added.cases), size=shape)[
-            :, ranks.rank()
-        ]
+        random, rows = np.random.default_rng(step.seed_for("cases")), len(step.images) - step.labeled
+        self.drawn = random.integers(len(added.cases), size=(rows, ranks.world_size()))[:, ranks.rank()]
         batches = (step.batch, self.pool.batch(added.cases[self.drawn]))
         return step.view(0, images=step.joined(batches))
 

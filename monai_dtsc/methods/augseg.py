@@ -8,16 +8,8 @@ import torch
 from torch import Tensor
 
 from monai_dtsc.arguments import Share, Weight
-from monai_dtsc.handlers import (
-    Step,
-    WithStrongViews,
-    WithTeacher,
-)
-from monai_dtsc.losses.consistency import (
-    confident,
-    cross_entropy,
-    one_hot,
-)
+from monai_dtsc.handlers import Step, WithStrongViews, WithTeacher
+from monai_dtsc.losses.consistency import confident, cross_entropy, one_hot
 from monai_dtsc.transforms.perturb import Draws, per_row
 from monai_dtsc.transforms.strong import random_box
 

@@ -8,11 +8,7 @@ from torch import Tensor
 
 from monai_dtsc import ranks
 from monai_dtsc.arguments import Count, Positive, Share, Weight
-from monai_dtsc.handlers import (
-    HeadsHandler,
-    QueueHandler,
-    Step,
-)
+from monai_dtsc.handlers import HeadsHandler, QueueHandler, Step
 from monai_dtsc.handlers.queues import Ring
 from monai_dtsc.losses.consistency import confident
 from monai_dtsc.methods.fixmatch import FixMatchHandler

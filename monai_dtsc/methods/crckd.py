@@ -7,14 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from monai_dtsc.arguments import Count, Positive, Weight
-from monai_dtsc.handlers import (
-    HeadsHandler,
-    QueueHandler,
-    Step,
-)
-from monai_dtsc.losses.consistency import (
-    kl_divergence,
-)
+from monai_dtsc.handlers import HeadsHandler, QueueHandler, Step
+from monai_dtsc.losses.consistency import kl_divergence
 from monai_dtsc.losses.masked import masked_logits, masked_mean
 from monai_dtsc.methods.src_mt import LateTeacher
 

@@ -9,20 +9,9 @@ from torch import Tensor
 
 from monai_dtsc import ranks
 from monai_dtsc.arguments import Count, Positive, Share, Weight
-from monai_dtsc.handlers import (
-    HeadsHandler,
-    QueueHandler,
-    Step,
-    Values,
-    WithStrongViews,
-    WithTeacher,
-    total_steps,
-)
+from monai_dtsc.handlers import HeadsHandler, QueueHandler, Step, Values, WithStrongViews, WithTeacher, total_steps
 from monai_dtsc.handlers.clock import run_decay
-from monai_dtsc.losses.consistency import (
-    confident,
-    one_hot,
-)
+from monai_dtsc.losses.consistency import confident, one_hot
 from monai_dtsc.losses.masked import masked_mean
 from monai_dtsc.networks import mlp
 
@@ -32,9 +21,8 @@ KEY_WIDTH, NEGATIVES = 128, 255
 def soft_label(guess: Tensor, mass: float) -> Tensor:
     """The fewest likeliest classes that reach `mass`, normalised."""
     ordered, order = guess.sort(dim=1, descending=True)
-    return F.normalize(
-        torch.zeros_like(guess).scatter_(1, order, ordered * (ordered.cumsum(dim=1) - ordered < mass)), p=1
-    )
+    needed = ordered.cumsum(dim=1) - ordered < mass
+    return F.normalize(torch.zeros_like(guess).scatter_(1, order, ordered * needed), p=1)
 
 
 def prototype_contrast(logits: Tensor, own: Tensor, other: Tensor) -> Tensor:
@@ -89,13 +77,10 @@ class ESLHandler(WithTeacher, WithStrongViews):
     def loss_terms(self, step: Step) -> dict[str, Tensor]:
         student, labeled = step.student, step.labeled
         teacher = self.teach(step, torch.cat([step.student_view[:labeled], step.unlabeled_view(0)]))
-        guess, keys = (
-            teacher.logits[labeled:].softmax(dim=1),
-            F.normalize(self.teacher.pieces["projector"](teacher.features)),
-        )
-        terms = {
-            "soft_label": self.weight * F.cross_entropy(student.logits[labeled:], soft_label(guess, self.threshold))
-        }
+        guess = teacher.logits[labeled:].softmax(dim=1)
+        keys = F.normalize(self.teacher.pieces["projector"](teacher.features))
+        taught = F.cross_entropy(student.logits[labeled:], soft_label(guess, self.threshold))
+        terms = {"soft_label": self.weight * taught}
         trusted = one_hot(guess) * confident(guess.log(), self.threshold) * self.found.ready
         labels = torch.cat([self.task.targets(step.labels, guess.shape[1])[0], trusted])
         stored_keys, stored_labels, _ = self.bank.exchange(keys, labels)
@@ -110,6 +95,5 @@ class ESLHandler(WithTeacher, WithStrongViews):
         own = groups @ stored_groups.T
         logits = F.normalize(self.heads["projector"](student.features)) @ stored_keys.T / self.temperature
         losses, anchors = prototype_contrast(logits, own, stored_labels.sum(dim=1) - own), labels.T * own.any(dim=1)
-        return terms | {
-            "contrastive": self.contrast_weight * masked_mean(masked_mean(losses, anchors), anchors.any(dim=1))
-        }
+        over_classes = masked_mean(masked_mean(losses, anchors), anchors.any(dim=1))
+        return terms | {"contrastive": self.contrast_weight * over_classes}

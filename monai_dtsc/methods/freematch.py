@@ -9,11 +9,7 @@ from torch import Tensor
 from monai_dtsc.arguments import Share, Weight
 from monai_dtsc.handlers import RunningMean, Step, total_steps
 from monai_dtsc.handlers.clock import run_decay
-from monai_dtsc.losses.consistency import (
-    confident,
-    one_hot,
-    pseudo_label_loss,
-)
+from monai_dtsc.losses.consistency import confident, one_hot, pseudo_label_loss
 from monai_dtsc.methods.fixmatch import WeakToStrong
 
 

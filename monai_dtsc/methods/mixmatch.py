@@ -9,11 +9,7 @@ from torch import Tensor
 from monai_dtsc.arguments import Positive, Share, Weight
 from monai_dtsc.handlers import SemiSupervisedHandler, Step
 from monai_dtsc.handlers.clock import linear_ramp
-from monai_dtsc.losses.consistency import (
-    cross_entropy,
-    sharpened_mean,
-    squared_error,
-)
+from monai_dtsc.losses.consistency import cross_entropy, sharpened_mean, squared_error
 
 
 @dataclass(kw_only=True, eq=False)

@@ -7,9 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from monai_dtsc.handlers import Step
-from monai_dtsc.losses.consistency import (
-    pseudo_label_loss,
-)
+from monai_dtsc.losses.consistency import pseudo_label_loss
 from monai_dtsc.methods.fixmatch import FixMatchHandler
 from monai_dtsc.transforms.perturb import Draws
 

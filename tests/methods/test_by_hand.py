@@ -5,6 +5,7 @@ import pytest
 import torch
 from pytest import approx
 from torch import nn, tensor
+from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler
 
 import monai_dtsc as dtsc
 from monai_dtsc.apps.spreading import spread
@@ -145,9 +146,15 @@ def test_acpl_weighs_added_cases_by_their_share_of_the_training_set():
     assert found == approx({"supervised": log(2) / 2, "pseudo_label": -log(0.001) / 2})
 
 
-def test_acpl_refuses_a_loader_without_cases():
-    with refused("ACPLHandler", "dataset"):
-        dtsc.ACPLHandler(iter(batches(1, 2, 0)))
+def test_acpl_reads_only_the_cases_that_a_loader_can_draw():
+    cases = list(torch.arange(4.0)[:, None])
+    for sampler in (SubsetRandomSampler([1, 3]), WeightedRandomSampler([0, 1, 0, 2], 9)):
+        pool = dtsc.ACPLHandler(DataLoader(cases, 2, sampler=sampler)).pool
+        assert pool.batch(range(len(pool))).flatten().tolist() == [1, 3]
+    assert len(dtsc.ACPLHandler(DataLoader(cases, 3, shuffle=True, drop_last=True)).pool) == 4
+    for loader in (DataLoader(cases, batch_sampler=[[1, 3]]), DataLoader(cases, sampler=[1, 3]), iter(cases)):
+        with refused("ACPLHandler", "loader"):
+            dtsc.ACPLHandler(loader)
 
 
 def test_rac_mt_contrast_is_quartered_by_half_the_weights():
