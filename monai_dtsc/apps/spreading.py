@@ -50,7 +50,7 @@ def label_spreading(data: str, bundle: str | None, folder: Path, neighbors: int,
     network = Classifier(settings.backbone, cohort.preprocess.channels, len(classes), size, settings.volumes, weights)
     cases = cohort.cases[cohort.cases["split"].isin(["train", "val", *["test"] * settings.score_test])]
     output = forward(to_channels_last(network.to(settings.chosen_device())), cohort.dataset(cases), None)
-    train = (cases["split"] == "train").to_numpy()
+    train = (cases["split"] == "train").to_numpy(copy=True)
     features = F.normalize(output.features - output.features[train].mean(dim=0)).numpy()
     marks = cohort.marks(cases[train])
     if cohort.multi_label:
