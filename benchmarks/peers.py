@@ -1,6 +1,8 @@
 """The same training steps, as MONAI's and semilearn's users write them."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,11 @@ from torchvision import transforms as vision
 from works import CLASSES, DEVICE, Work, timed
 
 from monai_dtsc.handlers.batches import endless
+from monai_dtsc.networks import Classifier
 from monai_dtsc.networks.tap import plain
 
-Files = tuple[list[Path], list[Path]]
+Files = tuple[list[Path], list[Path]]  # labelled and unlabelled
+Cases = list[list[dict[str, Any]]]  # likewise, each with an "image" and a "label"
 
 
 def _batches(work: Work, datasets: list[Any], workers: int, kind: Any = DataLoader) -> Any:
@@ -28,26 +32,33 @@ def _batches(work: Work, datasets: list[Any], workers: int, kind: Any = DataLoad
     return zip(*(endless(loader, 0) for loader in loaders), strict=True)
 
 
-def monai_datasets(work: Work, files: Files, on_device: bool = False) -> list[CacheDataset]:
-    chain = [transforms.LoadImaged("image", ensure_channel_first=True), transforms.ScaleIntensityd("image")]
-    chain += [transforms.EnsureTyped("image", device=DEVICE, track_meta=False)] * on_device
+def monai_reading(work: Work) -> list[Any]:
+    reader = {"reader": "PILReader", "converter": partial(Image.Image.convert, mode="RGB")} if work.dims == 2 else {}
+    load = transforms.LoadImaged("image", ensure_channel_first=True, **reader)
+    return [load, transforms.Resized("image", work.shape[1:]), transforms.ScaleIntensityd("image")]
+
+
+def monai_datasets(work: Work, cases: Cases, on_device: bool = False, upright: bool = False) -> list[CacheDataset]:
+    """Two views of each case. An `upright` case, such as a chest, is only turned a little and never mirrored."""
+    chain = monai_reading(work) + [transforms.EnsureTyped("image", device=DEVICE, track_meta=False)] * on_device
     chain += [transforms.CopyItemsd("image", names="other")]
-    ranges = {"rotate_range": [3.14] * (2 * work.dims - 3), "scale_range": [0.15] * work.dims}
+    angle = 0.17 if upright else 3.14
+    ranges = {"rotate_range": [angle] * (2 * work.dims - 3), "scale_range": [0.15] * work.dims}
     for key in ("image", "other"):
         chain += [
             transforms.RandAffined(key, prob=1, translate_range=[0.06 * work.size] * work.dims, **ranges),
-            transforms.RandFlipd(key, 0.5, 1),
+            transforms.RandFlipd(key, 0 if upright else 0.5, 1),
             transforms.RandAdjustContrastd(key, 1, (0.8, 1.2)),
             transforms.RandScaleIntensityd(key, 0.15, 1),
         ]
-    cases = ([{"image": str(file), "label": k % CLASSES} for k, file in enumerate(part)] for part in files)
     return [CacheDataset(part, transforms.Compose(chain), progress=False) for part in cases]
 
 
-def monai_dtsc_step(work: Work, datasets: list[CacheDataset], workers: int, tuned: bool = False) -> float:
-    """DT-SC's second phase. `tuned` turns on amp, compile and ThreadDataLoader."""
+def monai_dtsc(
+    work: Work, student: Classifier, datasets: list[CacheDataset], workers: int, tuned: bool = False
+) -> tuple[Callable[[], float], Classifier]:
+    """A step of DT-SC's second phase, and its teacher. `tuned` turns on amp, compile and ThreadDataLoader."""
     batches = _batches(work, datasets, workers, ThreadDataLoader if tuned else DataLoader)
-    student = work.network()
     teacher, optimizer = copy.deepcopy(student), torch.optim.Adam(student.parameters(), 1e-4)
     own, other = (torch.compile(each.backbone, disable=not tuned) for each in (student, teacher))
     scaler = torch.GradScaler(DEVICE.type, enabled=tuned)
@@ -56,6 +67,7 @@ def monai_dtsc_step(work: Work, datasets: list[CacheDataset], workers: int, tune
     def step() -> float:
         pair = next(batches)
         first, second = (torch.cat([plain(batch[key]) for batch in pair]).to(DEVICE) for key in ("image", "other"))
+        first, second = ((view - student.mean) / student.std for view in (first, second))
         with torch.autocast(DEVICE.type, enabled=tuned):
             features = own(first)
             with torch.no_grad():
@@ -72,7 +84,11 @@ def monai_dtsc_step(work: Work, datasets: list[CacheDataset], workers: int, tune
             mine.data.mul_(0.9).add_(theirs.data, alpha=0.1)
         return loss.item()
 
-    return timed(work, step)
+    return step, teacher
+
+
+def monai_dtsc_step(work: Work, datasets: list[CacheDataset], workers: int, tuned: bool = False) -> float:
+    return timed(work, monai_dtsc(work, work.network(), datasets, workers, tuned)[0])
 
 
 def semilearn_step(work: Work, files: Files, method: str, workers: int) -> float:

@@ -55,6 +55,7 @@ def limit(work: Work) -> float:
     images = torch.rand(work.rows, *work.shape, device=DEVICE)
 
     def step() -> None:
+        inferer.next_step()
         optimizer.zero_grad()
         (inferer(images, student) - inferer(images, teacher) - 1).square().mean().backward()
         optimizer.step()
@@ -84,12 +85,13 @@ def measure(name: str, rounds: int, tuned: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "data").mkdir()
         files = work.files(Path(folder, "data"))
+        cases = [[{"image": str(file), "label": k % CLASSES} for k, file in enumerate(part)] for part in files]
         own = partial(ours, work, files)
         if GPU and work.dims == 2 and work.backbone == "densenet121":  # first, while nothing else holds memory
             paper = work._replace(backbone="cvt13", size=256)
             ours(paper, files, method_args={"bank_size": 65536})
             print(f"cvt13-256, bank of 65,536: {torch.cuda.max_memory_reserved() / 1e9:.1f} GB at most", flush=True)
-        ordinary = at_best_workers(partial(monai_dtsc_step, work, monai_datasets(work, files)))
+        ordinary = at_best_workers(partial(monai_dtsc_step, work, monai_datasets(work, cases)))
         cells = {"ours": own, "ordinary": ordinary, "limit": partial(limit, work)}
         if work.dims == 2 and not GPU:
             cells["ours_float32"] = partial(own, amp=False)
@@ -98,7 +100,7 @@ def measure(name: str, rounds: int, tuned: bool) -> None:
             peer = at_best_workers(partial(semilearn_step, work, files, method))
             side_by_side(f"{name} {method}", rounds, ours=partial(own, method), semilearn=peer)
         if tuned:  # last, since compiling may use up the time
-            peer = partial(monai_dtsc_step, work, monai_datasets(work, files, on_device=True), 0, tuned=True)
+            peer = partial(monai_dtsc_step, work, monai_datasets(work, cases, on_device=True), 0, tuned=True)
             side_by_side(f"{name} dtsc", 1, ours=own, tuned=peer)
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from monai_dtsc.networks import Classifier
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-WARM_STEPS, MIN_STEPS, SECONDS, CLASSES = 3, 3, 3.0, 3
+WARM_STEPS, MIN_STEPS, SECONDS, CLASSES = 5 if DEVICE.type == "cuda" else 3, 3, 3.0, 3
 
 
 class Work(NamedTuple):

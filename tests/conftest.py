@@ -6,12 +6,21 @@ import torch
 from tests.making import class_folders, train
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run only the tests in tests/gpu")
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if (item.path.parent.name == "gpu") == config.getoption("gpu")]
+
+
 @pytest.fixture(autouse=True, scope="session")
-def isolated(tmp_path_factory):
+def isolated(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("OMP_NUM_THREADS", "1")
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        if not pytestconfig.getoption("gpu"):
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
         torch.set_num_threads(1)
         yield
 

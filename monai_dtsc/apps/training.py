@@ -101,6 +101,7 @@ class TrainingJob:
         self.labeled = cohort.dataset(labeled, labeled=True)
         # A handful of unlabelled cases would otherwise fill most of every batch.
         self.unlabeled = cohort.dataset(unlabeled if len(unlabeled) >= len(labeled) else cohort.side("train"))
+        self.labeled.gpu = self.unlabeled.gpu = self.device if self.device.type == "cuda" else None
         self.workers = (
             min(2, usable_cores() - 1) * (self.device.type == "cuda") if settings.workers is None else settings.workers
         )

@@ -16,12 +16,15 @@ from monai_dtsc.errors import InputError
 from monai_dtsc.seeds import derive_seed
 from monai_dtsc.transforms.preprocess import to_unit
 
+RESIDENT_SHARE = 0.15  # of a GPU's free memory, for each dataset
+
 
 class CaseDataset(Dataset):
     """Cached cases, as {"image", "index"} and "label" if `marks` is given. A list of indices gives a whole batch."""
 
     def __init__(self, segments: np.ndarray, slots: np.ndarray, marks: np.ndarray | None, multi_label: bool) -> None:
         self.segments, self.slots, self.marks = segments, slots, marks
+        self.gpu: torch.device | None = None  # where a StepLoader may keep its pixels
         self.labels = (
             None if marks is None else torch.tensor(marks.astype(np.float32) if multi_label else marks.argmax(1))
         )
@@ -29,12 +32,29 @@ class CaseDataset(Dataset):
     def __len__(self) -> int:
         return len(self.slots)
 
+    def _stored(self, rows: Any) -> Tensor:
+        return torch.from_numpy(read_cached(self.segments[rows], self.slots[rows]))
+
+    def _batch(self, rows: Any, stored: Tensor) -> dict[str, Tensor]:
+        batch = {"image": to_unit(stored), "index": torch.tensor(rows)}
+        return batch if self.labels is None else batch | {"label": self.labels[batch["index"]]}
+
     def __getitem__(self, index: int | Sequence[int] | np.ndarray) -> dict[str, Tensor]:
         rows = np.atleast_1d(index)
-        batch = {"image": to_unit(read_cached(self.segments[rows], self.slots[rows])), "index": torch.tensor(rows)}
-        if self.labels is not None:
-            batch["label"] = self.labels[batch["index"]]
+        batch = self._batch(rows, self._stored(rows))
         return batch if np.ndim(index) else {key: value[0] for key, value in batch.items()}
+
+    def on_device(self, batches: Iterator[list[int]]) -> Iterator[dict[str, Tensor]] | None:
+        """These batches from a copy of all pixels on the GPU. None if there is no GPU to use, or no room on it."""
+        if self.gpu is None:
+            return None
+        first = self._stored([0])
+        if first.nbytes * len(self) > RESIDENT_SHARE * torch.cuda.mem_get_info(self.gpu)[0]:
+            return None
+        pixels = first.new_empty(len(self), *first.shape[1:], device=self.gpu)
+        for rows in self.in_order(max(1, 2**27 // first.nbytes)):
+            pixels[rows.start : rows.stop] = self._stored(rows)
+        return (self._batch(rows, torch.stack([pixels[row] for row in rows])) for rows in batches)
 
     def in_order(self, batch_size: int) -> list[range]:
         return [range(start, min(start + batch_size, len(self))) for start in range(0, len(self), batch_size)]
@@ -91,6 +111,8 @@ class StepLoader:
         batches = map(self.indices, count(self._start))
         order: dict[str, Any] = {"batch_sampler": batches}
         if isinstance(self.dataset, CaseDataset):
+            if resident := self.dataset.on_device(batches):
+                return resident
             order = {"sampler": batches, "batch_size": None}
         pin = torch.cuda.is_initialized()
         return iter(

@@ -18,7 +18,7 @@ from monai_dtsc.handlers.part import Part
 from monai_dtsc.handlers.step import Step
 from monai_dtsc.handlers.teacher import EMATeacherHandler
 from monai_dtsc.losses import MultiLabel, Task
-from monai_dtsc.networks import FeatureTap, unwrap
+from monai_dtsc.networks import AutocastInferer, FeatureTap, unwrap
 from monai_dtsc.networks.tap import plain
 from monai_dtsc.storage import FORMAT
 from monai_dtsc.transforms import default_perturbation
@@ -122,6 +122,8 @@ class SemiSupervisedHandler(Part):
                 self._choose_task(isinstance(engine.loss_function, nn.BCEWithLogitsLoss | MultiLabel))
             if self.unlabeled_loader is not None:
                 self._unlabeled = endless(self.unlabeled_loader, engine.state.iteration - 1)
+        if isinstance(engine.inferer, AutocastInferer):
+            engine.inferer.next_step()
         self._step = step = Step(self, engine, self._unlabeled and next(self._unlabeled))
         step.student_view = self.student_input(step)
         engine.state.batch = with_images(step.batch, self.image_key, step.student_view)
@@ -157,7 +159,9 @@ class SemiSupervisedHandler(Part):
         self.terms = {name: term.detach() for name, term in {"supervised": step.supervised, **terms}.items()}
         output.update(self.terms)
 
-    def _finish(self) -> None:
+    def _finish(self, engine: Any) -> None:
+        if isinstance(engine.inferer, AutocastInferer):
+            engine.inferer.finish()
         if self._tap is not None:
             self._tap.remove()
         self._tap = self._unlabeled = None

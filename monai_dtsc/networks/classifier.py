@@ -49,8 +49,11 @@ class Classifier(nn.Module):
         self.backbone = network
         self.head = nn.Linear(width, out_channels)
 
+    def normalize(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.backbone((images - self.mean) / self.std))
+        return self.head(self.backbone(self.normalize(images)))
 
     def freeze(self, share: float) -> None:
         """Stop training this share of the backbone's parameter tensors, counted from the input."""

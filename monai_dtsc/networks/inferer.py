@@ -8,6 +8,10 @@ from ignite.utils import apply_to_tensor
 from monai.inferers import Inferer
 from torch import Tensor, nn
 
+from monai_dtsc import ranks
+from monai_dtsc.networks.classifier import Classifier
+from monai_dtsc.networks.graphs import Replays
+
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -40,13 +44,27 @@ class AutocastInferer(Inferer):
     """Runs the network channels-last, and in bfloat16 if `enabled` and sound. The result is float32.
 
     The trainer's own `amp` does nothing on a CPU.
+
+    Args:
+        enabled: bfloat16.
+        graphs: on one GPU, and beside one of our methods, replay the passes of a `Classifier` as CUDA graphs.
     """
 
-    def __init__(self, enabled: bool = True) -> None:
-        self.enabled = enabled
+    def __init__(self, enabled: bool = True, graphs: bool = True) -> None:
+        self.enabled, self.graphs = enabled, graphs
+        self._replays: Replays | None = None
+
+    def next_step(self) -> None:
+        if self.graphs and ranks.world_size() == 1:
+            self._replays = self._replays or Replays()
+            self._replays.next_step()
+
+    def finish(self) -> None:
+        self._replays = None
 
     def __call__(self, inputs: Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(
-            inputs.device.type, torch.bfloat16, enabled=self.enabled and bf16_is_sound(network, inputs)
-        ):
-            return apply_to_tensor(network(_channels_last(inputs), *args, **kwargs), Tensor.float)
+        bf16, inputs = self.enabled and bf16_is_sound(network, inputs), _channels_last(inputs)
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=bf16):
+            if self._replays and inputs.is_cuda and type(network) is Classifier and not network._forward_hooks:
+                return network.head(self._replays(network.backbone, network.normalize(inputs), bf16)).float()
+            return apply_to_tensor(network(inputs, *args, **kwargs), Tensor.float)

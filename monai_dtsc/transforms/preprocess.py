@@ -167,5 +167,6 @@ class Preprocess(Transform):
         return result
 
 
-def to_unit(compact: np.ndarray) -> Tensor:
-    return torch.from_numpy(compact).float().div_(np.iinfo(compact.dtype).max)
+def to_unit(compact: np.ndarray | Tensor) -> Tensor:
+    compact = torch.as_tensor(compact)
+    return compact.float().div_(torch.iinfo(compact.dtype).max)
