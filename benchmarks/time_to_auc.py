@@ -3,7 +3,9 @@
 python benchmarks/time_to_auc.py BUNDLE DATA OUT [--seed 0]
 
 Both train ResNet-18 at 128 pixels, on one core and a tenth of the labels. Neither is charged for reading files or for
-validation. OUT keeps what is finished, so the command can be stopped and run again.
+validation, and the peer is charged at the pace of its fastest 50 steps.
+
+OUT keeps what is finished, so the command can be stopped and run again.
 """
 
 import argparse
@@ -80,7 +82,9 @@ def main() -> None:
     if not kept.exists():
         given.out.mkdir(parents=True, exist_ok=True)
         kept.write_text(json.dumps(ordinary(config, keys, upright=given.bundle == "pneumonia")))
-    best = max(json.loads(kept.read_text()), key=lambda point: point["auc"])
+    curve = json.loads(kept.read_text())
+    best = max(curve, key=lambda point: point["auc"])
+    best["seconds"] = best["steps"] / EVERY * np.diff([point["seconds"] for point in curve]).min()
     print(f"ordinary: AUC {best['auc']:.4f} after {best['steps']} steps, {best['seconds']:.0f} s")
 
     keys |= {"backbone": WORK.backbone, "image_size": WORK.size, "device": "cpu", "score_test": False}

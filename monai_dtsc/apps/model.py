@@ -26,11 +26,10 @@ from monai_dtsc.transforms import Preprocess
 
 
 def prediction_table(
-    cases: pd.DataFrame, probabilities: np.ndarray, classes: list[str], thresholds: list[float] | None
+    cases: pd.DataFrame, probabilities: np.ndarray, said: np.ndarray, classes: list[str]
 ) -> pd.DataFrame:
     names = np.array(classes, object)
-    said = ["|".join(names[row]) or NO_FINDING for row in decide(probabilities, thresholds)]
-    table = pd.DataFrame({"image": cases["image"], "prediction": said})
+    table = pd.DataFrame({"image": cases["image"], "prediction": ["|".join(names[row]) or NO_FINDING for row in said]})
     table = table.join(pd.DataFrame(probabilities, cases.index, [f"p_{name}" for name in names]))
     return table.assign(patient=cases["patient"], label=cases["label"])
 
@@ -89,7 +88,7 @@ class Model:
         """A row of predictions.csv for each case. `foreign` marks cases known to be unlike training."""
         about, probabilities = self.description, self.probabilities(output.logits)
         names, said = np.array(about.classes, object), decide(probabilities, about.thresholds)
-        table = prediction_table(cases, probabilities, about.classes, about.thresholds)
+        table = prediction_table(cases, probabilities, said, about.classes)
         if about.conformal_level is None:
             possible = np.ones_like(said)
         else:

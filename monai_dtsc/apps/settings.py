@@ -75,6 +75,10 @@ class TrainSettings(DataSettings, ScoreSettings):
     def is_demo(self) -> bool:
         return self.dataset_dir is None and not self.labels
 
+    @property
+    def first_weights(self) -> str | None:
+        return self.weights or ("pretrained" if self.pretrained else None)
+
     def _preset(self, name: str) -> dict[str, Any]:
         if name not in self.presets:
             raise unknown("preset", name, self.presets)

@@ -17,6 +17,7 @@ from monai_dtsc.apps.settings import TrainSettings
 from monai_dtsc.apps.training import cohort_for
 from monai_dtsc.data.tables import write_table
 from monai_dtsc.handlers.resume import seed_everything
+from monai_dtsc.metrics import decide
 from monai_dtsc.networks import Classifier, to_channels_last
 from monai_dtsc.storage import FORMAT, write_json
 
@@ -45,7 +46,7 @@ def label_spreading(data: str, bundle: str | None, folder: Path, neighbors: int,
     log.info(cohort.summary())
     size, classes = cohort.preprocess.size, cohort.classes
     settings = settings.with_preset(len(size))
-    weights = settings.weights or ("pretrained" if settings.pretrained else None)
+    weights = settings.first_weights
     seed_everything(settings.seed)
     network = Classifier(settings.backbone, cohort.preprocess.channels, len(classes), size, settings.volumes, weights)
     cases = cohort.cases[cohort.cases["split"].isin(["train", "val", *["test"] * settings.score_test])]
@@ -63,7 +64,7 @@ def label_spreading(data: str, bundle: str | None, folder: Path, neighbors: int,
         side: score_cases(said[cases["split"] == side], cases[cases["split"] == side], classes, thresholds, settings)
         for side in ("val", "test")
     }
-    table = prediction_table(cases, said, classes, thresholds).assign(split=cases["split"])
+    table = prediction_table(cases, said, decide(said, thresholds), classes).assign(split=cases["split"])
     table = table[~train | (cases["label"] == "")]
     about = {"method": "label_spreading", "classes": classes, "counts": cohort.counts(), "leaky": cohort.leaky}
     with locked(folder):

@@ -107,9 +107,7 @@ class TrainingJob:
         )
         self.bf16 = settings.amp and has_bf16(self.device)
         self.trained_weights = settings.weights if settings.weights and is_trained_model(settings.weights) else None
-        self.backbone_weights = (
-            None if self.trained_weights else settings.weights or ("pretrained" if settings.pretrained else None)
-        )
+        self.backbone_weights = None if self.trained_weights else settings.first_weights
         self.epoch_length = math.ceil(
             (len(labeled) + len(unlabeled)) / (settings.labeled_batch + settings.unlabeled_batch)
         )

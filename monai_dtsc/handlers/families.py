@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -47,7 +48,11 @@ class WithStrongViews(SemiSupervisedHandler):
 
     strong: Callable[..., Any] | None = None
 
+    @cached_property
+    def _strong(self) -> Callable[..., Any]:
+        return self.strong or strong_perturbation()
+
     def strong_view(self, step: Step, number: int, labeled_too: bool = False) -> Tensor:
         """`step.view(number)` of the unlabelled rows, perturbed further."""
         view = step.view(number) if labeled_too else step.unlabeled_view(number)
-        return make_view(self.strong or strong_perturbation(), view, step.seed_for("strong", number))
+        return make_view(self._strong, view, step.seed_for("strong", number))

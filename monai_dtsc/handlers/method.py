@@ -139,7 +139,7 @@ class SemiSupervisedHandler(Part):
             output[CommonKeys.PRED],
         )
         engine.state.batch = step.batch
-        output[CommonKeys.IMAGE] = step.prepare(step.batch)[0]
+        output[CommonKeys.IMAGE] = step.prepared[0]
 
     def _add_losses(self, engine: Any) -> None:
         step, output = self._step, engine.state.output

@@ -13,7 +13,7 @@ from monai_dtsc.errors import InputError
 from monai_dtsc.handlers.batches import images_of, with_images
 from monai_dtsc.handlers.clock import progress
 from monai_dtsc.networks import FeatureTap, Output, SlicePooling, frozen_statistics, unwrap
-from monai_dtsc.networks.tap import plain
+from monai_dtsc.networks.tap import feature_reader, plain
 from monai_dtsc.networks.volumes import repeat_slices
 from monai_dtsc.seeds import derive_seed
 from monai_dtsc.transforms import make_view
@@ -63,8 +63,13 @@ class Step:
         return torch.cat([rows.to(self.engine.state.device, non_blocking=True).float() for rows in images])
 
     @cached_property
+    def prepared(self) -> Any:
+        """The labelled batch, as the trainer's own `prepare_batch` gives it."""
+        return self.prepare(self.batch)
+
+    @property
     def labels(self) -> Tensor:
-        return plain(self.prepare(self.batch)[1])
+        return plain(self.prepared[1])
 
     def prepare(self, batch: Any) -> Any:
         engine = self.engine
@@ -101,8 +106,7 @@ class Step:
 
     def read_out(self, features: Tensor) -> Tensor:
         """The student's logits for other features."""
-        with FeatureTap(self.network, self._method.feature_layer) as tap:
-            layer = self.network.get_submodule(tap.layer)
+        _, layer = feature_reader(self.network, self._method.feature_layer)
         if not isinstance(layer, nn.Linear) or layer.out_features != self.student.logits.shape[1]:
             raise InputError(
                 f"{type(self._method).__name__} needs feature_layer to be the Linear that gives the logits."

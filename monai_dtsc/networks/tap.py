@@ -34,22 +34,25 @@ def unwrap(network: nn.Module) -> nn.Module:
     return network if inner is None else unwrap(inner)
 
 
+def feature_reader(network: nn.Module, layer: str | None = None) -> tuple[str, nn.Module]:
+    """The layer named, or else the network's last `Linear`, with its name."""
+    modules = dict(unwrap(network).named_modules())
+    if layer is None:
+        layer = next((name for name in reversed(modules) if isinstance(modules[name], nn.Linear)), None)
+        if layer is None:
+            raise InputError("The network has no Linear layer. Set feature_layer to the layer that takes its features.")
+    if layer not in modules:
+        raise unknown("feature_layer", layer, modules)
+    return layer, modules[layer]
+
+
 class FeatureTap:
     """Keeps the input of the network's last `Linear`, or of the layer named, until `remove` or the end of `with`."""
 
     def __init__(self, network: nn.Module, layer: str | None = None) -> None:
-        modules = dict(unwrap(network).named_modules())
-        if layer is None:
-            layer = next((name for name in reversed(modules) if isinstance(modules[name], nn.Linear)), None)
-            if layer is None:
-                raise InputError(
-                    "The network has no Linear layer. Set feature_layer to the layer that takes its features."
-                )
-        if layer not in modules:
-            raise unknown("feature_layer", layer, modules)
-        self.layer = layer
+        self.layer, reader = feature_reader(network, layer)
         self._features: Tensor | None = None
-        self._hook = modules[layer].register_forward_hook(self)
+        self._hook = reader.register_forward_hook(self)
 
     def __call__(self, module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
         self._features = inputs[0]

@@ -35,10 +35,7 @@ def _settings(config: dict[str, Any], keys: dict[str, Any]) -> TrainSettings:
     for key in keys:
         if key not in TrainSettings.model_fields and key.replace("::", "#").partition("#")[0] not in config:
             raise unknown("key", key, {*TrainSettings.model_fields, *config})
-    given = {
-        key: value for key, value in (config | keys).items() if key in TrainSettings.model_fields and value is not None
-    }
-    settings = TrainSettings.of(given)
+    settings = TrainSettings.of_bundle({key: value for key, value in (config | keys).items() if value is not None}, {})
     checked_arguments(settings.method, settings.method_args)
     return settings
 
@@ -149,7 +146,8 @@ def compare(study: Study, folder: Path, test: bool = False, jobs: int | None = N
     """Do the runs that are not yet done, and write the tables. Raises at the end if any run failed."""
     config = read_bundle(study.bundle)
     if (folder / "study.json").exists() and study.bundle in (None, *bundle_names()):  # it outlives an upgrade
-        config |= {key: read_versioned(folder / "study.json")["config"][key] for key in ("method", "presets")}
+        begun = read_versioned(folder / "study.json")["config"]
+        config |= {key: begun[key] for key in ("method", "presets")}
     arms = arms_of(study, config.get("method", "dtsc"))
     if config.get("weights") == "@bundle_root":  # an exported bundle, which fine-tunes its own model
         config["weights"] = str(Path(study.bundle or "").absolute())
