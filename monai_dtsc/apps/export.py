@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from monai_dtsc.apps.model import Model, load_model
+from monai_dtsc.apps.model_files import read_record
 from monai_dtsc.apps.pages import markdown_text, write_page
-from monai_dtsc.apps.run_folder import read_record
 from monai_dtsc.apps.scaffold import metadata, new_folder, template, write_files
 from monai_dtsc.errors import RunError
 from monai_dtsc.networks import logits_of

@@ -1,7 +1,9 @@
 """Finding a trained model's files, in a run's folder or an exported bundle."""
 
 from pathlib import Path
+from typing import Any
 
+from monai_dtsc.errors import InputError
 from monai_dtsc.storage import read_versioned
 
 
@@ -20,3 +22,12 @@ def trained_architecture(place: str | Path) -> dict[str, str]:
     folder = files_folder(place)
     network = read_versioned(folder / "model.json")["network"] if folder else {}
     return {key: network[key] for key in ("backbone", "volumes") if isinstance(network.get(key), str)}
+
+
+def read_record(folder: Path, finished: bool = True) -> dict[str, Any]:
+    if not (folder / "run.json").is_file():
+        raise InputError(f"{folder} is not a run's folder: it has no run.json. Give the output_dir of a training run.")
+    record = read_versioned(folder / "run.json")
+    if finished and not record["finished"]:
+        raise InputError(f"The run in {folder} has not finished. Run its command again to finish it.")
+    return record

@@ -5,23 +5,26 @@ import html
 import io
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 from PIL import Image
-from torch import Tensor
 
-from monai_dtsc.apps.results import with_interval
+from monai_dtsc.apps.model_files import read_record
 from monai_dtsc.apps.scaffold import TEMPLATES
-from monai_dtsc.storage import write_text
+from monai_dtsc.errors import InputError
+from monai_dtsc.storage import read_versioned, write_text
+
+if TYPE_CHECKING:  # `monai-dtsc report` does without torch
+    from torch import Tensor
 
 
-def as_image(pixels: Tensor) -> Image.Image:
+def as_image(pixels: "Tensor") -> Image.Image:
     """From (1 or 3, rows, columns) in 8 bits."""
     return Image.fromarray(pixels.expand(3, -1, -1).permute(1, 2, 0).numpy())
 
 
-def picture_url(pixels: Tensor) -> str:
+def picture_url(pixels: "Tensor") -> str:
     as_image(pixels).save(buffer := io.BytesIO(), "JPEG", quality=90)
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
@@ -32,8 +35,22 @@ def markdown_text(text: str) -> str:
     )
 
 
+def with_interval(scores: dict[str, Any], name: str) -> str:
+    if scores[name] is None:
+        return "undefined"
+    interval = scores["intervals"].get(name)
+    return f"{scores[name]:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
+
+
 def write_page(path: Path, name: str, /, **context: Any) -> None:
     loader = jinja2.FileSystemLoader(TEMPLATES / "pages")
     pages = jinja2.Environment(loader=loader, autoescape=name.endswith(".html"), trim_blocks=True)
     pages.filters["md"] = markdown_text
     write_text(path, pages.get_template(name).render(with_interval=with_interval, **context))
+
+
+def share_report(run: Path, out: Path) -> None:
+    read_record(run)
+    if out.exists():
+        raise InputError(f"{out} exists, and is never overwritten. Choose a new file.")
+    write_page(out, "report.html", **read_versioned(run / "report.json") | {"private": None})

@@ -4,8 +4,9 @@ from pathlib import Path
 
 from monai_dtsc.apps.conclusion import score_test
 from monai_dtsc.apps.model import load_model
+from monai_dtsc.apps.model_files import read_record
 from monai_dtsc.apps.results import cautions
-from monai_dtsc.apps.run_folder import changed_cases, locked, read_record
+from monai_dtsc.apps.run_folder import changed_cases, locked
 from monai_dtsc.apps.settings import TrainSettings
 from monai_dtsc.apps.training import cohort_for
 from monai_dtsc.data import Cohort

@@ -13,13 +13,11 @@ from monai_dtsc.apps.explain import explain
 from monai_dtsc.apps.model import Model
 from monai_dtsc.apps.pages import write_page
 from monai_dtsc.apps.references import References
-from monai_dtsc.apps.run_folder import read_record
 from monai_dtsc.apps.turns import in_turn
 from monai_dtsc.data import Cohort
-from monai_dtsc.errors import InputError
 from monai_dtsc.metrics import decide
 from monai_dtsc.networks import Output
-from monai_dtsc.storage import FORMAT, read_versioned, write_json
+from monai_dtsc.storage import FORMAT, write_json
 
 CARDS, MATRIX, DOTS, DOUBTFUL = 5, 40, 800, 0.2
 # Paths and patterns can name patients or sites.
@@ -137,10 +135,3 @@ def write_report(
     write_page(
         folder / "report.html", "report.html", **content | ({"private": None} if settings["shareable_report"] else {})
     )
-
-
-def share_report(run: Path, out: Path) -> None:
-    read_record(run)
-    if out.exists():
-        raise InputError(f"{out} exists, and is never overwritten. Choose a new file.")
-    write_page(out, "report.html", **read_versioned(run / "report.json") | {"private": None})

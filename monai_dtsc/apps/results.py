@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from monai_dtsc.apps.pages import with_interval
 from monai_dtsc.apps.settings import ScoreSettings
 from monai_dtsc.data.findings import encode
 from monai_dtsc.data.split import column_named
@@ -54,13 +55,6 @@ def score_cases(
             value: part(labeled & (values == value)) for value in sorted(set(values[labeled]))
         }
     return result
-
-
-def with_interval(scores: dict[str, Any], name: str) -> str:
-    if scores[name] is None:
-        return "undefined"
-    interval = scores["intervals"].get(name)
-    return f"{scores[name]:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
 
 
 def headline(title: str, scores: dict[str, Any]) -> str:

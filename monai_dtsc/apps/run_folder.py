@@ -8,9 +8,10 @@ from typing import Any
 import pandas as pd
 from filelock import FileLock, Timeout
 
+from monai_dtsc.apps.model_files import read_record
 from monai_dtsc.data.tables import read_table, write_table
 from monai_dtsc.errors import InputError, some
-from monai_dtsc.storage import FORMAT, read_versioned, write_json
+from monai_dtsc.storage import FORMAT, write_json
 
 # These change how or where a run is made, and not its result. The data itself is compared case by case.
 FREE_KEYS = {
@@ -71,15 +72,6 @@ def differences(before: Any, now: Any, place: str = "") -> list[str]:
             line for key in keys for line in differences(before.get(key), now.get(key), f"{place}#{key}".lstrip("#"))
         ]
     return [] if before == now else [f"{place} was {before!r} and is now {now!r}"]
-
-
-def read_record(folder: Path, finished: bool = True) -> dict[str, Any]:
-    if not (folder / "run.json").is_file():
-        raise InputError(f"{folder} is not a run's folder: it has no run.json. Give the output_dir of a training run.")
-    record = read_versioned(folder / "run.json")
-    if finished and not record["finished"]:
-        raise InputError(f"The run in {folder} has not finished. Run its command again to finish it.")
-    return record
 
 
 def changed_cases(folder: Path, split: pd.DataFrame) -> list[str]:

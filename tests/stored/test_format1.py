@@ -1,4 +1,7 @@
-"""format1.zip is what 0.1.0 (commit fdc42e8) wrote for the data made here, but for ONNX and TorchScript."""
+"""What releases wrote for the data made here, but for ONNX and TorchScript.
+
+format1.zip is from 0.1.0 (commit fdc42e8), and plus_0_2_0.zip from 0.2.0 (commit 1031a0d).
+"""
 
 import shutil
 from pathlib import Path
@@ -50,3 +53,13 @@ def test_a_study_goes_on_with_the_defaults_that_it_began_with(stored):
         assert main(words.split()) == 0
     assert main([*words.split(), "--bundle", "pneumonia", "--test"]) == 0
     assert list(table("study/test.csv")["method"]) == ["supervised", "dtsc"]
+
+
+@pytest.mark.parametrize("config_file", ["bundle/train.json", None], ids=["its own bundle", "today's bundle"])
+def test_an_unfinished_dtsc_plus_run_resumes_to_the_same_end(tmp_path, monkeypatch, config_file):
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(Path(__file__).with_name("plus_0_2_0.zip"))
+    class_folders(Path("data"), {"across": 12, "down": 12, "unlabeled": 24})
+    keys = KEYS | {"method": "dtsc_plus", "method_args": {"pool_size": 16}}
+    resumed = table(train(Path("unfinished"), config_file=config_file, **keys) / "predictions.csv")
+    same(resumed, table("finished/predictions.csv").set_index("image")["p_down"])

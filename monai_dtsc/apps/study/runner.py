@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from monai_dtsc.apps.model_files import read_record
 from monai_dtsc.apps.reopen import add_test_scores
-from monai_dtsc.apps.run_folder import FREE_KEYS, changed_cases, differences, locked, read_record, refuse_inside
+from monai_dtsc.apps.run_folder import FREE_KEYS, changed_cases, differences, locked, refuse_inside
 from monai_dtsc.apps.scaffold import bundle_names, config_text, read_bundle, template
 from monai_dtsc.apps.settings import TrainSettings
 from monai_dtsc.apps.study.plan import BOUND, Run, Study, arms_of, runs_of
