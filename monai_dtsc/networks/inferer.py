@@ -1,15 +1,18 @@
 """Mixed precision and memory layout."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from ignite.utils import apply_to_tensor
 from monai.inferers import Inferer
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from monai_dtsc import ranks
 from monai_dtsc.networks.classifier import Classifier
+from monai_dtsc.networks.depthwise import QuickDepthwise
 from monai_dtsc.networks.graphs import Replays
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -64,7 +67,9 @@ class AutocastInferer(Inferer):
 
     def __call__(self, inputs: Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         bf16, inputs = self.enabled and bf16_is_sound(network, inputs), _channels_last(inputs)
+        learning = isinstance(network, Classifier | DistributedDataParallel) and torch.is_grad_enabled()
         with torch.autocast(inputs.device.type, torch.bfloat16, enabled=bf16):
             if self._replays and inputs.is_cuda and type(network) is Classifier and not network._forward_hooks:
                 return network.head(self._replays(network.backbone, network.normalize(inputs), bf16)).float()
-            return apply_to_tensor(network(inputs, *args, **kwargs), Tensor.float)
+            with QuickDepthwise() if learning and inputs.is_cpu else nullcontext():
+                return apply_to_tensor(network(inputs, *args, **kwargs), Tensor.float)
