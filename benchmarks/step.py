@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,6 +27,7 @@ from monai.bundle import create_workflow
 from peers import Files, monai_datasets, monai_dtsc_step, semilearn_step
 from works import CLASSES, DEVICE, WORKS, Stopwatch, Work, timed
 
+from monai_dtsc.apps.memory import reuse_freed_memory
 from monai_dtsc.data.parallel import usable_cores
 from monai_dtsc.networks import AutocastInferer, has_bf16, to_channels_last
 
@@ -43,6 +45,8 @@ def ours(work: Work, files: Files, method: str = "dtsc", **keys: Any) -> float:
     keys |= {"labels": str(folder / "labels.csv"), "cache_dir": str(folder.parent / "cache")}
     trainer, watch = create_workflow(config_file=str(BUNDLES / "isic" / "train.json"), **keys).trainer, Stopwatch(work)
     trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: watch() and trainer.terminate())
+    if not GPU:
+        reuse_freed_memory()  # as the job does before it runs the trainer
     trainer.run()
     return watch.rows_per_second
 
@@ -77,22 +81,31 @@ def side_by_side(name: str, rounds: int, **cells: Callable[[], float]) -> None:
     print(f"{name}: {first} {medians[first]:.1f}", *ratios, sep=", ", flush=True)
 
 
-def measure(name: str, rounds: int, tuned: bool) -> None:
-    multiprocessing.set_start_method(None, force=True)  # the peers' workers start as they would for a user
+def hush() -> None:
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    work = WORKS[name]
-    with tempfile.TemporaryDirectory() as folder:
+
+
+def measure(name: str, rounds: int, tuned: bool) -> None:
+    multiprocessing.set_start_method(None, force=True)  # the peers' workers start as they would for a user
+    hush()
+    work, other = WORKS[name], ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), hush)
+
+    def apart(cell: Callable[..., float], *arguments: Any, **keys: Any) -> float:
+        """On a CPU we change how the process allocates memory, which is no part of the peers."""
+        return cell(*arguments, **keys) if GPU else other.submit(cell, *arguments, **keys).result()
+
+    with other, tempfile.TemporaryDirectory() as folder:
         Path(folder, "data").mkdir()
         files = work.files(Path(folder, "data"))
         cases = [[{"image": str(file), "label": k % CLASSES} for k, file in enumerate(part)] for part in files]
-        own = partial(ours, work, files)
+        own = partial(apart, ours, work, files)
         if GPU and work.dims == 2 and work.backbone == "densenet121":  # first, while nothing else holds memory
             paper = work._replace(backbone="cvt13", size=256)
             ours(paper, files, method_args={"bank_size": 65536})
             print(f"cvt13-256, bank of 65,536: {torch.cuda.max_memory_reserved() / 1e9:.1f} GB at most", flush=True)
         ordinary = at_best_workers(partial(monai_dtsc_step, work, monai_datasets(work, cases)))
-        cells = {"ours": own, "ordinary": ordinary, "limit": partial(limit, work)}
+        cells = {"ours": own, "ordinary": ordinary, "limit": partial(apart, limit, work)}
         if work.dims == 2 and not GPU:
             cells["ours_float32"] = partial(own, amp=False)
         side_by_side(f"{name} dtsc", rounds, **cells)

@@ -1,7 +1,6 @@
 """After the last step: calibrate, score the test split once, and write the run's files."""
 
 import logging
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 from monai_dtsc.apps.forward import forward
+from monai_dtsc.apps.memory import peak_megabytes
 from monai_dtsc.apps.model import Description, Model
 from monai_dtsc.apps.references import References
 from monai_dtsc.apps.results import cautions, headline, score_cases
@@ -19,6 +19,7 @@ from monai_dtsc.apps.settings import TrainSettings
 from monai_dtsc.apps.turns import in_turn
 from monai_dtsc.data import Cohort
 from monai_dtsc.data.tables import write_table
+from monai_dtsc.handlers.safeguard import LABELS_ALONE
 from monai_dtsc.losses import Task
 from monai_dtsc.metrics import calibration
 from monai_dtsc.metrics.novelty import Novelty
@@ -28,16 +29,6 @@ from monai_dtsc.storage import FORMAT, write_json
 log = logging.getLogger(__name__)
 REFERENCE_CASES = 1500
 _READING = {"sequences", "channel", "spatial_dims", "label_pattern", "label_separator", "classes"}
-
-
-def _peak_megabytes(device: torch.device) -> float | None:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
 
 
 @torch.no_grad()
@@ -128,7 +119,9 @@ def conclude(
         output = forward(network, cohort.dataset(cases["val"]), feature_layer)
         logits, notes = _calibrate(network, about, cohort, output.logits)
         outputs["val"] = Output(logits, output.features)
-    outputs["train"] = forward(network, cohort.dataset(cases["train"]), feature_layer)
+    outputs["train"] = forward(
+        network, cohort.dataset(cases["train"]), feature_layer, record["precision"] == "bfloat16"
+    )
     usual = outputs["val" if len(cases["val"]) >= calibration.MIN_PATIENTS else "train"].features
     model = Model(about, network, Novelty.fit(outputs["train"].features, usual), folder)
     model.save(folder)
@@ -145,14 +138,17 @@ def conclude(
         outputs |= {"test": tested} if tested else {}
     titles = {title: scores[side] for side, title in (("val", "Validation"), ("test", "Test")) if scores[side]}
     notes = [*cohort.warnings(), *notes, *(note for title, each in titles.items() for note in cautions(title, each))]
+    if labels_alone := facts["chosen"]["network"].startswith(LABELS_ALONE):
+        notes.append(f"The labels alone did better on validation data than {settings.method}, so their model was kept.")
     metrics = {
         "format": FORMAT,
         **scores,
         **facts,
         "method": settings.method,
+        "labels_alone": labels_alone,
         "classes": cohort.classes,
         "counts": cohort.counts(),
-        "peak_memory_mb": _peak_megabytes(model.device),
+        "peak_memory_mb": peak_megabytes(model.device),
         "calibrated": about.temperature is not None,
         "demonstration": settings.is_demo,
         "leaky": cohort.leaky,

@@ -42,11 +42,16 @@ def with_interval(scores: dict[str, Any], name: str) -> str:
     return f"{scores[name]:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
 
 
+def learned_from_unlabeled(metrics: dict[str, Any]) -> bool:
+    return metrics["method"] != "supervised" and not metrics.get("labels_alone")
+
+
 def write_page(path: Path, name: str, /, **context: Any) -> None:
     loader = jinja2.FileSystemLoader(TEMPLATES / "pages")
     pages = jinja2.Environment(loader=loader, autoescape=name.endswith(".html"), trim_blocks=True)
     pages.filters["md"] = markdown_text
-    write_text(path, pages.get_template(name).render(with_interval=with_interval, **context))
+    pages.globals.update(with_interval=with_interval, learned_from_unlabeled=learned_from_unlabeled)
+    write_text(path, pages.get_template(name).render(**context))
 
 
 def share_report(run: Path, out: Path) -> None:

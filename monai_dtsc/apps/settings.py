@@ -36,6 +36,7 @@ class TrainSettings(DataSettings, ScoreSettings):
     method: str = "dtsc"
     method_args: dict[str, Any] = {}
     method_defaults: dict[str, dict[str, Any]] = {}
+    safeguard: bool | None = None
     preset: str | None = None
     presets: dict[str, dict[str, Any]] = {}
     demo: Literal["brain", "chest", "skin"] | None = None
@@ -104,4 +105,4 @@ class TrainSettings(DataSettings, ScoreSettings):
             values |= {"learning_rate": 3e-3, "labeled_batch": 8, "unlabeled_batch": 16, "validations": 5}
         if self.max_epochs or self.max_steps or self.max_minutes:
             values |= {"max_epochs": None, "max_steps": None}
-        return self.of({**values, **given, "preset": name})
+        return self.of({"safeguard": self.method == "dtsc_plus", **values, **given, "preset": name})

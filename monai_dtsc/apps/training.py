@@ -23,6 +23,7 @@ from monai_dtsc.apps.budget import steps_within
 from monai_dtsc.apps.bundle import Config, bundle_root, logging_to
 from monai_dtsc.apps.conclusion import REFERENCE_CASES, conclude
 from monai_dtsc.apps.forward import forward
+from monai_dtsc.apps.memory import reuse_freed_memory
 from monai_dtsc.apps.model import start_from
 from monai_dtsc.apps.model_files import is_trained_model
 from monai_dtsc.apps.results import check_scoring
@@ -34,6 +35,7 @@ from monai_dtsc.data.parallel import usable_cores
 from monai_dtsc.errors import InputError, RunError
 from monai_dtsc.handlers import SemiSupervisedHandler
 from monai_dtsc.handlers.resume import ResumeHandler, seed_everything
+from monai_dtsc.handlers.safeguard import SafeguardHandler
 from monai_dtsc.handlers.selection import SelectionHandler
 from monai_dtsc.handlers.training_log import TrainingLogHandler
 from monai_dtsc.losses import Task
@@ -180,7 +182,8 @@ class TrainingJob:
             limits = [trainer.state.max_epochs * trainer.state.epoch_length, settings.max_epochs and settings.max_steps]
         if settings.max_minutes:
             counts = self.cohort.counts()
-            scored = counts["labeled_val"] * (2 * (settings.validations or 20) + 1) + len(self.cohort.side("test"))
+            passes = (4 if method.safeguard else 2) * (settings.validations or 20) + 1
+            scored = counts["labeled_val"] * passes + len(self.cohort.side("test"))
             scored += min(REFERENCE_CASES, counts["labeled_train"] + counts["unlabeled_train"])
             limits.append(steps_within(self.began + 60 * settings.max_minutes, trainer, method, scored))
             log.info(f"{limits[-1]} steps fit in max_minutes. To repeat this run, give max_steps in its place.")
@@ -193,6 +196,10 @@ class TrainingJob:
     ) -> None:
         settings, network = self.settings, unwrap(trainer.network)
         log.info("\n".join([DEMONSTRATION] * settings.is_demo + [self.cohort.summary()]))
+        if record["settings"].get("safeguard") and method.unlabeled_loader is not None:
+            method.safeguard = SafeguardHandler()
+        if self.device.type == "cpu":
+            reuse_freed_memory()
         if record["steps"] is None:
             record |= {"steps": self._steps(trainer, method), "versions": {name: version(name) for name in PACKAGES}}
             bf16 = self.bf16 and bf16_is_sound(network, self.labeled[[0]]["image"].to(self.device))

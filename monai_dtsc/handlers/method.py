@@ -15,6 +15,7 @@ from monai_dtsc.arguments import Share, checked
 from monai_dtsc.errors import InputError
 from monai_dtsc.handlers.batches import endless, with_images
 from monai_dtsc.handlers.part import Part
+from monai_dtsc.handlers.safeguard import SafeguardHandler
 from monai_dtsc.handlers.step import Step
 from monai_dtsc.handlers.teacher import EMATeacherHandler
 from monai_dtsc.losses import MultiLabel, Task
@@ -68,6 +69,7 @@ class SemiSupervisedHandler(Part):
         if decay := self.default_ema if self.ema is None else self.ema:
             self.keep("average", EMATeacherHandler(decay))
         self.terms: dict[str, Tensor] = {}
+        self.safeguard: SafeguardHandler | None = None
         self._built = False
         self._tap: FeatureTap | None = None
         self._unlabeled: Iterator[Any] | None = None
@@ -122,6 +124,8 @@ class SemiSupervisedHandler(Part):
                 self._choose_task(isinstance(engine.loss_function, nn.BCEWithLogitsLoss | MultiLabel))
             if self.unlabeled_loader is not None:
                 self._unlabeled = endless(self.unlabeled_loader, engine.state.iteration - 1)
+        if self.safeguard and "safeguard" not in self.pieces:
+            self.keep("safeguard", self.safeguard).start(engine)
         if isinstance(engine.inferer, AutocastInferer):
             engine.inferer.next_step()
         self._step = step = Step(self, engine, self._unlabeled and next(self._unlabeled))
@@ -154,7 +158,7 @@ class SemiSupervisedHandler(Part):
                 self.build(step)
             self._attach_parts(engine, but=attached)
         with torch.autocast(device, enabled=False):
-            terms = self.loss_terms(step)
+            terms = self.loss_terms(step) | ({"labels_alone": self.safeguard.loss(step)} if self.safeguard else {})
         output[CommonKeys.LOSS] = sum(terms.values(), step.supervised)
         self.terms = {name: term.detach() for name, term in {"supervised": step.supervised, **terms}.items()}
         output.update(self.terms)

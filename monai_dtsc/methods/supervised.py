@@ -6,12 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from monai_dtsc.handlers import SemiSupervisedHandler, Step
+from monai_dtsc.handlers.safeguard import BASELINE_DECAY
 
 
 class SupervisedHandler(SemiSupervisedHandler):
     """Gets what the others get without unlabelled data: the same perturbations, and an averaged copy to score."""
 
-    default_ema = 0.9
+    default_ema = BASELINE_DECAY
 
     def __init__(
         self, unlabeled_loader: Iterable[Any] | None = None, perturb: Callable[..., Any] | None = None, **wiring: Any

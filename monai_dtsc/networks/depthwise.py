@@ -1,4 +1,4 @@
-"""The kernel's gradient in a depthwise convolution over a small map. On a CPU, torch's own takes half of ConvNeXt's step."""
+"""The kernel's gradient in a depthwise convolution over a small map, which torch is slow at on a CPU."""
 
 from collections.abc import Callable
 from functools import cache

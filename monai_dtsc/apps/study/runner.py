@@ -67,7 +67,8 @@ class _Launcher:
             with FileLock(folder / ".lock"):  # a run that outlived a killed study may still be going
                 if _finished(folder):
                     return None
-            write_json(folder / "keys.json", {**run.keys, "output_dir": str(folder.absolute())})
+            # With a safeguard no run could score under its baseline on validation data, and the t-test would be void.
+            write_json(folder / "keys.json", {"safeguard": False, **run.keys, "output_dir": str(folder.absolute())})
             command = [
                 sys.executable,
                 "-m",

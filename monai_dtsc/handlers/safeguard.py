@@ -1,0 +1,31 @@
+"""The supervised baseline, trained beside a method so that the better of the two can be kept."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from monai_dtsc.handlers.heads import HeadsHandler
+from monai_dtsc.handlers.step import Step
+from monai_dtsc.handlers.teacher import EMATeacherHandler
+from monai_dtsc.networks import clean_copy
+
+LABELS_ALONE = "labels alone"
+BASELINE_DECAY = 0.9
+
+
+class SafeguardHandler(HeadsHandler):
+    """A copy of the untrained student takes the batches, views and rates of a `supervised` run. It teaches nothing."""
+
+    def start(self, engine: Any) -> None:
+        self.attach(engine)
+        self.build(engine, baseline=clean_copy(engine.network))
+        self.average = self.keep("average", EMATeacherHandler(BASELINE_DECAY))
+        self.average.follow("network", self["baseline"])
+        self.pieces["optimizer"].register_step_post_hook(lambda *_: self.average.update(engine.state.iteration))
+
+    def loss(self, step: Step) -> Tensor:
+        logits = step.run(self["baseline"], step.view(0, images=step.images[: step.labeled])).logits
+        return step.engine.loss_function(logits, step.labels)
+
+    def networks(self) -> dict[str, nn.Module]:
+        return {f"{LABELS_ALONE}, averaged": self.average.network, LABELS_ALONE: self["baseline"]}
