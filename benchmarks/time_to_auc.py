@@ -33,7 +33,7 @@ from monai_dtsc.networks import Classifier
 from monai_dtsc.networks.tap import plain
 
 WORK, STEPS, EVERY = WORKS["resnet18-128"], 1000, 50
-OUR_STEPS = (25, 50, 100, 200, 400)
+OUR_STEPS = (100, 200, 400)
 
 
 def ordinary(config: Path, keys: dict[str, Any], upright: bool) -> list[dict[str, float]]:

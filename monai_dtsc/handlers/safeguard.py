@@ -18,7 +18,7 @@ class SafeguardHandler(HeadsHandler):
 
     def start(self, engine: Any) -> None:
         self.attach(engine)
-        self.build(engine, baseline=clean_copy(engine.network))
+        self.build(engine, baseline=clean_copy(engine.network).train())
         self.average = self.keep("average", EMATeacherHandler(BASELINE_DECAY))
         self.average.follow("network", self["baseline"])
         self.pieces["optimizer"].register_step_post_hook(lambda *_: self.average.update(engine.state.iteration))
