@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {"SemiSupervisedHandler": "handlers", "load_model": "apps.model"}
 _PACKAGES = {"data", "handlers", "losses", "methods", "metrics", "networks", "transforms"}
