@@ -139,7 +139,7 @@ def conclude(
     titles = {title: scores[side] for side, title in (("val", "Validation"), ("test", "Test")) if scores[side]}
     notes = [*cohort.warnings(), *notes, *(note for title, each in titles.items() for note in cautions(title, each))]
     if labels_alone := facts["chosen"]["network"].startswith(LABELS_ALONE):
-        notes.append(f"The labels alone did better on validation data than {settings.method}, so their model was kept.")
+        notes.append(f"On validation data {settings.method} did not beat the labels alone, so their model was kept.")
     metrics = {
         "format": FORMAT,
         **scores,

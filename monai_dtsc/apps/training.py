@@ -196,7 +196,8 @@ class TrainingJob:
     ) -> None:
         settings, network = self.settings, unwrap(trainer.network)
         log.info("\n".join([DEMONSTRATION] * settings.is_demo + [self.cohort.summary()]))
-        if record["settings"].get("safeguard") and method.unlabeled_loader is not None:
+        validation = self.cohort.side("val", True)
+        if record["settings"].get("safeguard") and method.unlabeled_loader is not None and len(validation):
             method.safeguard = SafeguardHandler()
         if self.device.type == "cpu":
             reuse_freed_memory()
@@ -211,7 +212,6 @@ class TrainingJob:
             f"{self.network_config.get('backbone', type(network).__name__)} "
             f"for {record['steps']} steps on {self.device}, in {record['precision']}."
         )
-        validation = self.cohort.side("val", True)
         dataset = self.cohort.dataset(validation)
 
         def predict(candidate: nn.Module) -> np.ndarray:

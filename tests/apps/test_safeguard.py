@@ -20,7 +20,7 @@ def test_a_method_that_harms_leaves_the_user_the_baselines_own_model(pictures, t
     keys = {"dataset_dir": pictures, "max_steps": 40}
     kept, baseline = (train(tmp_path / name, method=name, **keys) for name in ("dtsc_plus", "supervised"))
     torch.testing.assert_close(weights(kept), weights(baseline), rtol=0, atol=0)
-    assert any("labels alone did better" in note for note in metrics(kept)["warnings"])
+    assert any("did not beat the labels alone" in note for note in metrics(kept)["warnings"])
 
 
 def test_the_safeguard_leaves_the_methods_training_alone_and_resumes(pictures, tmp_path):
