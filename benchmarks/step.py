@@ -27,7 +27,6 @@ from monai.bundle import create_workflow
 from peers import Files, monai_datasets, monai_dtsc_step, semilearn_step
 from works import CLASSES, DEVICE, WORKS, Stopwatch, Work, timed
 
-from monai_dtsc.apps.memory import reuse_freed_memory
 from monai_dtsc.data.parallel import usable_cores
 from monai_dtsc.networks import AutocastInferer, has_bf16, to_channels_last
 
@@ -43,17 +42,17 @@ def ours(work: Work, files: Files, method: str = "dtsc", **keys: Any) -> float:
     keys |= {"backbone": work.backbone, "pretrained": False, "volumes": "inflate", "image_size": work.size}
     keys |= {"labeled_batch": work.labeled, "unlabeled_batch": work.unlabeled, "max_steps": 10**6}
     keys |= {"labels": str(folder / "labels.csv"), "cache_dir": str(folder.parent / "cache")}
-    trainer, watch = create_workflow(config_file=str(BUNDLES / "isic" / "train.json"), **keys).trainer, Stopwatch(work)
+    workflow, watch = create_workflow(config_file=str(BUNDLES / "isic" / "train.json"), **keys), Stopwatch(work)
+    trainer = workflow.trainer
+    workflow.parser.get_parsed_content("job").speed_up(trainer)
     trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: watch() and trainer.terminate())
-    if not GPU:
-        reuse_freed_memory()  # as the job does before it runs the trainer
     trainer.run()
     return watch.rows_per_second
 
 
 def limit(work: Work) -> float:
     """The student's forward, backward and optimizer, and the teacher's forward, on a resident batch."""
-    student, inferer = to_channels_last(work.network()), AutocastInferer(has_bf16(DEVICE))
+    student, inferer = to_channels_last(work.network()), AutocastInferer(has_bf16(DEVICE), graphs=GPU)
     teacher = copy.deepcopy(student).requires_grad_(False)
     optimizer = torch.optim.AdamW(student.parameters(), 1e-4, fused=True)
     images = torch.rand(work.rows, *work.shape, device=DEVICE)
@@ -99,14 +98,16 @@ def measure(name: str, rounds: int, tuned: bool) -> None:
         Path(folder, "data").mkdir()
         files = work.files(Path(folder, "data"))
         cases = [[{"image": str(file), "label": k % CLASSES} for k, file in enumerate(part)] for part in files]
-        own = partial(apart, ours, work, files)
+        own = partial(apart, ours, work, files, fast_gpu=GPU)
         if GPU and work.dims == 2 and work.backbone == "densenet121":  # first, while nothing else holds memory
             paper = work._replace(backbone="cvt13", size=256)
             ours(paper, files, method_args={"bank_size": 65536})
             print(f"cvt13-256, bank of 65,536: {torch.cuda.max_memory_reserved() / 1e9:.1f} GB at most", flush=True)
         ordinary = at_best_workers(partial(monai_dtsc_step, work, monai_datasets(work, cases)))
         cells = {"ours": own, "ordinary": ordinary, "limit": partial(apart, limit, work)}
-        if work.dims == 2 and not GPU:
+        if GPU:
+            cells["ours_without_fast_gpu"] = partial(own, fast_gpu=False)
+        elif work.dims == 2:
             cells["ours_float32"] = partial(own, amp=False)
         side_by_side(f"{name} dtsc", rounds, **cells)
         for method in ("mean_teacher", "fixmatch") if work.dims == 2 and find_spec("semilearn") else ():

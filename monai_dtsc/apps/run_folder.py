@@ -22,6 +22,7 @@ FREE_KEYS = {
     "cache_dir",
     "workers",
     "device",
+    "fast_gpu",
     "checkpoint_minutes",
     "presets",
 }

@@ -62,6 +62,7 @@ class TrainSettings(DataSettings, ScoreSettings):
     patience: Count | None = None
     plateau: Count | None = None
     amp: bool = True
+    fast_gpu: bool = False
 
     checkpoint_minutes: Annotated[float, Field(ge=0)] = 2
     coverage: Annotated[float, Field(gt=0.5, lt=1)] = 0.9

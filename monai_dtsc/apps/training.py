@@ -40,7 +40,15 @@ from monai_dtsc.handlers.selection import SelectionHandler
 from monai_dtsc.handlers.training_log import TrainingLogHandler
 from monai_dtsc.losses import Task
 from monai_dtsc.methods.registry import checked_arguments
-from monai_dtsc.networks import Classifier, bf16_is_sound, has_bf16, logits_of, to_channels_last, unwrap
+from monai_dtsc.networks import (
+    AutocastInferer,
+    Classifier,
+    bf16_is_sound,
+    has_bf16,
+    logits_of,
+    to_channels_last,
+    unwrap,
+)
 from monai_dtsc.seeds import derive_seed
 from monai_dtsc.storage import write_json
 
@@ -103,7 +111,9 @@ class TrainingJob:
         self.labeled = cohort.dataset(labeled, labeled=True)
         # A handful of unlabelled cases would otherwise fill most of every batch.
         self.unlabeled = cohort.dataset(unlabeled if len(unlabeled) >= len(labeled) else cohort.side("train"))
-        self.labeled.gpu = self.unlabeled.gpu = self.device if self.device.type == "cuda" else None
+        self.labeled.gpu = self.unlabeled.gpu = (
+            self.device if settings.fast_gpu and self.device.type == "cuda" else None
+        )
         self.workers = (
             min(2, usable_cores() - 1) * (self.device.type == "cuda") if settings.workers is None else settings.workers
         )
@@ -176,6 +186,12 @@ class TrainingJob:
                     "or choose a smaller backbone."
                 ) from error
 
+    def speed_up(self, trainer: Any) -> None:
+        if self.device.type == "cpu":
+            reuse_freed_memory()
+        elif self.settings.fast_gpu and isinstance(trainer.inferer, AutocastInferer):
+            trainer.inferer.graphs = True
+
     def _steps(self, trainer: Any, method: SemiSupervisedHandler) -> int:
         settings, limits = self.settings, [self.settings.max_steps]
         if settings.max_epochs or trainer.state.max_epochs != self.max_epochs:
@@ -199,8 +215,7 @@ class TrainingJob:
         validation = self.cohort.side("val", True)
         if record["settings"].get("safeguard") and method.unlabeled_loader is not None and len(validation):
             method.safeguard = SafeguardHandler()
-        if self.device.type == "cpu":
-            reuse_freed_memory()
+        self.speed_up(trainer)
         if record["steps"] is None:
             record |= {"steps": self._steps(trainer, method), "versions": {name: version(name) for name in PACKAGES}}
             bf16 = self.bf16 and bf16_is_sound(network, self.labeled[[0]]["image"].to(self.device))

@@ -53,7 +53,7 @@ class AutocastInferer(Inferer):
         graphs: on one GPU, and beside one of our methods, replay the passes of a `Classifier` as CUDA graphs.
     """
 
-    def __init__(self, enabled: bool = True, graphs: bool = True) -> None:
+    def __init__(self, enabled: bool = True, graphs: bool = False) -> None:
         self.enabled, self.graphs = enabled, graphs
         self._replays: Replays | None = None
 

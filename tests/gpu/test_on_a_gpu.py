@@ -75,14 +75,14 @@ def test_batches_kept_on_the_gpu_are_those_of_the_cache(pictures, keys):
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_trains_through_the_bundle(method, pictures, tmp_path):
     arguments = {"noteacher_ga": {"gamma": [0.4, 0.6]}}.get(method, {})
-    run = train(tmp_path, dataset_dir=pictures, method=method, method_args=arguments, max_steps=40)
+    run = train(tmp_path, dataset_dir=pictures, method=method, method_args=arguments, max_steps=40, fast_gpu=True)
     assert metrics(run)["val"]["auc"] > 0.7
 
 
 @pytest.mark.parametrize("method", ["dtsc", "dtsc_plus"])
 def test_a_run_resumes_to_nearly_the_same_weights(method, pictures, tmp_path):
     keys = {"dataset_dir": pictures, "method": method, "max_steps": 16, "validations": 1, "amp": False}
-    keys |= {"learning_rate": 1e-4}
+    keys |= {"learning_rate": 1e-4, "fast_gpu": True}
     interrupt(tmp_path / "cut", 6, **keys)
     first, second = (weights(train(tmp_path / name, **keys)) for name in ("cut", "whole"))
     torch.testing.assert_close(first, second, rtol=0.02, atol=2e-3)
@@ -96,5 +96,5 @@ def test_a_model_from_the_gpu_predicts_alike_on_the_cpu(pictures, tmp_path):
 
 
 def test_volumes_train_and_a_time_limit_sets_the_steps(tmp_path):
-    run = train(tmp_path, "alzheimer", max_steps=None, max_minutes=0.6, volumes="inflate", image_size=16)
+    run = train(tmp_path, "alzheimer", max_steps=None, max_minutes=0.6, volumes="inflate", fast_gpu=True, image_size=16)
     assert metrics(run)["steps"] > 5

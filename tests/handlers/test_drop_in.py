@@ -1,10 +1,12 @@
 """A handler added to someone's own trainer."""
 
 import re
+import shlex
 
 import pytest
 import timm
 import torch
+from fire.parser import DefaultParseValue
 from ignite.engine import Events
 from ignite.metrics import Accuracy
 from monai.bundle import ConfigParser
@@ -148,7 +150,9 @@ def test_mistakes_are_named(unlabeled, options, words):
 
 
 def test_overlay_turns_a_supervised_bundle_into_dtsc(pictures, tmp_path):
-    files = [str(ROOT / "docs" / "overlay" / name) for name in ("supervised.json", "dtsc.json")]
+    (line,) = (line for line in (ROOT / "docs" / "handlers.md").read_text().splitlines() if "--config_file" in line)
+    words = shlex.split(line)
+    files = [str(ROOT / name) for name in DefaultParseValue(words[words.index("--config_file") + 1])]
     keys = {"dataset_dir": str(pictures), "classes": ["across", "down"], "epochs": 1, "network_def#block_config": [1]}
     states = []
     for count in (1, 2):
