@@ -1,9 +1,9 @@
 """What a method's terms do to the network, with a tenth of the labels in `preset screen`.
 
-python benchmarks/diagnose.py BUNDLE DATA [--methods supervised dtsc] [--seeds 0 1 2]
+python benchmarks/diagnose.py BUNDLE DATA [--methods supervised dtsc] [--seed 0]
 
 Gradients are lengths over the student's parameters, as multiples of the supervised one: medians over every 20th step.
-The rest is of the last student on validation cases, which stand in for unlabelled ones.
+The features are the last student's, of the validation cases.
 """
 
 import argparse
@@ -15,12 +15,10 @@ import pandas as pd
 import torch
 from commands import BUNDLES
 from monai.bundle import create_workflow
-from sklearn.metrics import precision_score
 from torch import Tensor
 
 from monai_dtsc.apps.forward import forward
 from monai_dtsc.handlers import Step
-from monai_dtsc.metrics import mean_auc
 
 EVERY = 20
 
@@ -55,14 +53,11 @@ def diagnose(bundle: str, data: str, name: str, seed: int) -> dict[str, float]:
     trainer.state.max_epochs, trainer.state.max_iters = None, job.settings.max_steps
     trainer.run()
 
-    cases = job.cohort.side("val", True)
-    (logits, features), marks = forward(trainer.network, job.cohort.dataset(cases), None), job.cohort.marks(cases)
-    right = precision_score(marks.argmax(1), logits.argmax(1), labels=range(len(job.classes)), average=None)
+    features = forward(trainer.network, job.cohort.dataset(job.cohort.side("val", True)), None).features
+    distances = torch.pdist(features / features.norm(dim=1, keepdim=True)).square() / 2
     return {
-        "AUC": 100 * mean_auc(logits.softmax(1).numpy(), marks),
-        "spread: mean cosine distance": torch.pdist(features / features.norm(dim=1, keepdim=True)).square().mean() / 2,
+        "spread: mean cosine distance": distances.mean().item(),
         "effective rank": effective_rank(features),
-        **{f"right when it says {label}": 100 * share for label, share in zip(job.classes, right, strict=True)},
         **{term: statistics.median(values) for term, values in ratios.items()},
     }
 
@@ -72,12 +67,10 @@ def main() -> None:
     parser.add_argument("bundle")
     parser.add_argument("data")
     parser.add_argument("--methods", nargs="+", default=["supervised", "dtsc"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     logging.disable(logging.WARNING)
-    for name in given.methods:
-        runs = pd.DataFrame([diagnose(given.bundle, given.data, name, seed) for seed in given.seeds], dtype=float)
-        print(runs.agg(["mean", "std"]).T.round(2).rename_axis(columns=name).to_string(), flush=True)
+    print(pd.DataFrame({name: diagnose(given.bundle, given.data, name, given.seed) for name in given.methods}).round(2))
 
 
 if __name__ == "__main__":
