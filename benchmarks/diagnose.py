@@ -17,8 +17,8 @@ from commands import BUNDLES
 from monai.bundle import create_workflow
 from torch import Tensor
 
-from monai_dtsc.apps.forward import forward
 from monai_dtsc.handlers import Step
+from monai_dtsc.model.forward import forward
 
 EVERY = 20
 

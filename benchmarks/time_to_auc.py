@@ -26,11 +26,11 @@ from monai.utils import set_determinism
 from peers import monai_datasets, monai_dtsc, monai_reading
 from works import WORKS
 
-from monai_dtsc.apps.settings import TrainSettings
 from monai_dtsc.data import load_cohort
 from monai_dtsc.metrics import mean_auc
 from monai_dtsc.networks import Classifier
 from monai_dtsc.networks.tap import plain
+from monai_dtsc.training.settings import TrainSettings
 
 WORK, STEPS, EVERY = WORKS["resnet18-128"], 1000, 50
 OUR_STEPS = (100, 200, 400)

@@ -5,7 +5,7 @@ from typing import Any
 
 __version__ = "0.3.0"
 
-_HOMES = {"SemiSupervisedHandler": "handlers", "load_model": "apps.model"}
+_HOMES = {"SemiSupervisedHandler": "handlers", "load_model": "model.trained"}
 _PACKAGES = {"data", "handlers", "losses", "methods", "metrics", "networks", "transforms"}
 
 

@@ -7,15 +7,15 @@ from typing import Any
 from monai.bundle import ConfigParser
 from PIL import Image, ImageDraw
 
-from monai_dtsc.apps.pages import as_image
-from monai_dtsc.apps.references import PREVIEW, preview
 from monai_dtsc.apps.scaffold import read_bundle
-from monai_dtsc.apps.settings import TrainSettings
 from monai_dtsc.apps.training import cohort_for
-from monai_dtsc.apps.turns import in_turn
 from monai_dtsc.data import Cohort
+from monai_dtsc.data.sampling import round_robin
 from monai_dtsc.errors import InputError
+from monai_dtsc.model.references import PREVIEW, preview
+from monai_dtsc.reports.pages import as_image
 from monai_dtsc.storage import atomic
+from monai_dtsc.training.settings import TrainSettings
 from monai_dtsc.transforms import default_perturbation, make_view
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ CASES, VIEWS, COLUMNS, CAPTION = 18, 3, 3, 16
 def contact_sheet(cohort: Cohort, perturb: Any) -> Image.Image:
     """Training cases, with the classes taking turns. Each is followed by its views."""
     cases = cohort.side("train").sample(frac=1, random_state=0)
-    cases = cases.iloc[in_turn(cases["label"].to_numpy())[:CASES]].sort_values("label")
+    cases = cases.iloc[round_robin(cases["label"].to_numpy())[:CASES]].sort_values("label")
     batch = cohort.dataset(cases)[range(len(cases))]["image"]
     views = [batch, *(make_view(perturb, batch, seed) for seed in range(VIEWS))]
     width, height = (VIEWS + 1) * PREVIEW + CAPTION, PREVIEW + CAPTION + 6

@@ -126,7 +126,7 @@ def _run(given: argparse.Namespace, keys: dict[str, Any]) -> None:
 
         suggest(given.run, given.count, given.out, given.dataset_dir)
     elif given.command == "report":
-        from monai_dtsc.apps.pages import share_report
+        from monai_dtsc.reports.pages import share_report
 
         share_report(given.run, given.out)
     elif given.command == "export":

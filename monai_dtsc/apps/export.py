@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from monai_dtsc.apps.model import Model, load_model
-from monai_dtsc.apps.model_files import read_record
-from monai_dtsc.apps.pages import markdown_text, write_page
 from monai_dtsc.apps.scaffold import metadata, new_folder, template, write_files
 from monai_dtsc.errors import RunError
+from monai_dtsc.model.files import read_record
+from monai_dtsc.model.trained import Model, load_model
 from monai_dtsc.networks import logits_of
+from monai_dtsc.reports.pages import markdown_text, write_page
 from monai_dtsc.storage import read_versioned
 
 log = logging.getLogger(__name__)

@@ -14,19 +14,18 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from monai_dtsc.apps.bundle import Config
-from monai_dtsc.apps.forward import batch_size_for, collect, make_evaluator
-from monai_dtsc.apps.model import Model, load_model
-from monai_dtsc.apps.results import cautions, check_scoring, headline, score_cases
-from monai_dtsc.apps.run_folder import refuse_inside
-from monai_dtsc.apps.settings import InferenceSettings
 from monai_dtsc.data.cache import reason_for
 from monai_dtsc.data.catalog import read_catalog
-from monai_dtsc.data.findings import classes_in
+from monai_dtsc.data.labels.tables import read_table, write_table
 from monai_dtsc.data.parallel import decoding_chunk, parallel_map
-from monai_dtsc.data.probe import COLORFUL
-from monai_dtsc.data.tables import read_table, write_table
+from monai_dtsc.data.survey import COLORFUL
 from monai_dtsc.errors import InputError, RunError, some
+from monai_dtsc.model.forward import batch_size_for, collect, make_evaluator
+from monai_dtsc.model.scoring import cautions, check_scoring, headline, score_cases
+from monai_dtsc.model.trained import Model, load_model
 from monai_dtsc.storage import FORMAT, write_json
+from monai_dtsc.training.run_folder import refuse_inside
+from monai_dtsc.training.settings import InferenceSettings
 from monai_dtsc.transforms.preprocess import colorfulness, load_case, to_unit
 
 log = logging.getLogger(__name__)
@@ -141,7 +140,7 @@ class InferenceJob:
         )
         self._score(good)
         if self.settings.explain:
-            from monai_dtsc.apps.explain import write_explanations
+            from monai_dtsc.reports.explain import write_explanations
 
             write_explanations(
                 self.folder / "explanations.html", self.model, self.dataset, good.head(self.settings.explain)
@@ -163,7 +162,7 @@ class InferenceJob:
         scores = score_cases(probabilities, cases, about.classes, about.thresholds, self.settings)
         notes = ["The model was trained on generated demonstration data."] * about.demonstration
         notes += ["LEAKY: the model's own split shared patients or images between its sides."] * about.leaky
-        if others := set(classes_in(cases["label"], self.model.task.multi_label)) - set(about.classes):
+        if others := set(self.model.task.classes_in(cases["label"])) - set(about.classes):
             notes.append(
                 f"The model has no class {some(sorted(others))}, so those labels are not scored. "
                 "Rename them with the key classes."

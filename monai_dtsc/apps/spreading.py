@@ -8,18 +8,18 @@ import numpy as np
 import torch.nn.functional as F
 from sklearn.semi_supervised import LabelSpreading
 
-from monai_dtsc.apps.forward import forward
-from monai_dtsc.apps.model import prediction_table
-from monai_dtsc.apps.results import check_scoring, headline, score_cases
-from monai_dtsc.apps.run_folder import locked, refuse_inside, refuse_taken
 from monai_dtsc.apps.scaffold import read_bundle
-from monai_dtsc.apps.settings import TrainSettings
 from monai_dtsc.apps.training import cohort_for
-from monai_dtsc.data.tables import write_table
+from monai_dtsc.data.labels.tables import write_table
 from monai_dtsc.handlers.resume import seed_everything
 from monai_dtsc.metrics import decide
+from monai_dtsc.model.forward import forward
+from monai_dtsc.model.scoring import check_scoring, headline, score_cases
+from monai_dtsc.model.trained import prediction_table
 from monai_dtsc.networks import Classifier, to_channels_last
 from monai_dtsc.storage import FORMAT, write_json
+from monai_dtsc.training.run_folder import locked, refuse_inside, refuse_taken
+from monai_dtsc.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 ALPHA = 0.8  # the neighbours' share of a node's label

@@ -8,12 +8,12 @@ import pandas as pd
 import torch.nn.functional as F
 from sklearn.cluster import MiniBatchKMeans
 
-from monai_dtsc.apps.forward import forward
-from monai_dtsc.apps.model import load_model
-from monai_dtsc.apps.reopen import reopen
-from monai_dtsc.apps.turns import in_turn
-from monai_dtsc.data.tables import write_table
+from monai_dtsc.data.labels.tables import write_table
+from monai_dtsc.data.sampling import round_robin
 from monai_dtsc.errors import InputError
+from monai_dtsc.model.forward import forward
+from monai_dtsc.model.trained import load_model
+from monai_dtsc.training.finished_run import reopen
 
 log = logging.getLogger(__name__)
 SHORTLIST = 5
@@ -22,7 +22,7 @@ SHORTLIST = 5
 def choose(doubt: np.ndarray, features: np.ndarray, patients: np.ndarray, count: int) -> np.ndarray:
     """Shortlist the most doubtful, one a patient while that is enough. Take the centres of their clusters."""
     order = np.argsort(-doubt, kind="stable")
-    order = order[in_turn(patients[order])][: max(count, min(SHORTLIST * count, len(set(patients))))]
+    order = order[round_robin(patients[order])][: max(count, min(SHORTLIST * count, len(set(patients))))]
     if len(order) > count:
         clusters = MiniBatchKMeans(count, n_init=1, random_state=0).fit(
             features[order], sample_weight=doubt[order] + 1e-6

@@ -19,16 +19,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from monai_dtsc import ranks
-from monai_dtsc.apps.budget import steps_within
 from monai_dtsc.apps.bundle import Config, bundle_root, logging_to
-from monai_dtsc.apps.conclusion import REFERENCE_CASES, conclude
-from monai_dtsc.apps.forward import forward
-from monai_dtsc.apps.memory import reuse_freed_memory
-from monai_dtsc.apps.model import start_from
-from monai_dtsc.apps.model_files import is_trained_model
-from monai_dtsc.apps.results import check_scoring
-from monai_dtsc.apps.run_folder import claim, locked, refuse_inside
-from monai_dtsc.apps.settings import TrainSettings
 from monai_dtsc.data import Cohort, load_cohort
 from monai_dtsc.data.demo import demo_folder
 from monai_dtsc.data.parallel import usable_cores
@@ -36,10 +27,12 @@ from monai_dtsc.errors import InputError, RunError
 from monai_dtsc.handlers import SemiSupervisedHandler
 from monai_dtsc.handlers.resume import ResumeHandler, seed_everything
 from monai_dtsc.handlers.safeguard import SafeguardHandler
-from monai_dtsc.handlers.selection import SelectionHandler
 from monai_dtsc.handlers.training_log import TrainingLogHandler
-from monai_dtsc.losses import Task
 from monai_dtsc.methods.registry import checked_arguments
+from monai_dtsc.model.files import is_trained_model
+from monai_dtsc.model.forward import forward
+from monai_dtsc.model.scoring import check_scoring
+from monai_dtsc.model.trained import start_from
 from monai_dtsc.networks import (
     AutocastInferer,
     Classifier,
@@ -51,6 +44,12 @@ from monai_dtsc.networks import (
 )
 from monai_dtsc.seeds import derive_seed
 from monai_dtsc.storage import write_json
+from monai_dtsc.training.budget import steps_within
+from monai_dtsc.training.finalize import REFERENCE_CASES, conclude
+from monai_dtsc.training.memory import reuse_freed_memory
+from monai_dtsc.training.run_folder import claim, locked, refuse_inside
+from monai_dtsc.training.selection import SelectionHandler
+from monai_dtsc.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 PACKAGES = ("monai-dtsc", "monai", "torch", "pytorch-ignite", "timm", "numpy")
@@ -106,7 +105,7 @@ class TrainingJob:
         self.settings = settings = given.with_preset(len(cohort.preprocess.size))
         self.method_args = settings.method_defaults.get(settings.method, {}) | given.method_args
         check_scoring(cohort.cases, settings)
-        self.preprocess, self.classes, self.task = cohort.preprocess, cohort.classes, Task.of(cohort.multi_label)
+        self.preprocess, self.classes, self.task = cohort.preprocess, cohort.classes, cohort.task
         labeled, unlabeled = cohort.side("train", True), cohort.side("train", False)
         self.labeled = cohort.dataset(labeled, labeled=True)
         # A handful of unlabelled cases would otherwise fill most of every batch.

@@ -20,11 +20,11 @@ from filelock import FileLock
 
 from monai_dtsc.cache_folder import cache_root
 from monai_dtsc.data.parallel import decoding_chunk, parallel_map
-from monai_dtsc.data.similar import thumbnail
+from monai_dtsc.data.splits.near_copies import thumbnail
 from monai_dtsc.errors import InputError
+from monai_dtsc.io.scan import Source
 from monai_dtsc.storage import atomic
 from monai_dtsc.transforms.preprocess import Preprocess, load_case
-from monai_dtsc.transforms.scan import Source
 
 DECODER = 1  # raise it when the same file would give other pixels
 SEGMENT_BYTES, SEGMENT_CASES = 2**27, 8192

@@ -9,11 +9,11 @@ from pathlib import Path
 import pandas as pd
 
 from monai_dtsc.data.cache import Cache
-from monai_dtsc.data.columns import LabelTable
-from monai_dtsc.data.files import find_cases, list_files
-from monai_dtsc.data.findings import tidy
-from monai_dtsc.data.kinds import check_kinds, stack_sequences
-from monai_dtsc.data.labeling import (
+from monai_dtsc.data.discover.files import find_cases, list_files
+from monai_dtsc.data.discover.modalities import check_kinds, stack_sequences
+from monai_dtsc.data.discover.patients import named_patients, real_ids
+from monai_dtsc.data.labels.columns import LabelTable
+from monai_dtsc.data.labels.sources import (
     apply_tables,
     choose_tables,
     from_folders,
@@ -22,10 +22,11 @@ from monai_dtsc.data.labeling import (
     holds_findings,
     read_tables,
 )
-from monai_dtsc.data.patients import named_patients, real_ids
+from monai_dtsc.data.labels.spelling import tidy
+from monai_dtsc.data.labels.tables import TABLE_ENDINGS
 from monai_dtsc.data.settings import ReadSettings
-from monai_dtsc.data.tables import TABLE_ENDINGS
 from monai_dtsc.errors import InputError, some, unknown
+from monai_dtsc.tasks import MultiClass, MultiLabel, Task
 
 log = logging.getLogger(__name__)
 ID_COLUMNS = ("listed", "named", "tagged")  # a patient's id in the table, in the file's name, and in its DICOM header
@@ -38,8 +39,12 @@ class Catalog:
     root: Path
     cases: pd.DataFrame
     missing: list[tuple[str, str]]  # rows of a table that match nothing, and why
-    multi_label: bool
+    task: Task
     origin: str  # of the labels
+
+
+def _task(multi_label: bool | None) -> Task:
+    return MultiLabel() if multi_label else MultiClass()
 
 
 def _locate(settings: ReadSettings) -> tuple[Path, Path | None, list[Path]]:
@@ -81,7 +86,7 @@ def _labeled_cases(settings: ReadSettings, cache: Cache | None, training: bool) 
     archives = [path for path in paths if path.lower().endswith(".npz")]
     if cases.empty and len(archives) == 1:
         cases, multi_label = from_medmnist(root / archives[0])
-        return Catalog(root, cases.assign(named=""), [], multi_label, archives[0])
+        return Catalog(root, cases.assign(named=""), [], _task(multi_label), archives[0])
     if not cases["kept"].any():
         why = "include and exclude leave none" if len(cases) else "the formats are listed in docs/data.md"
         raise InputError(f"No images in {file or root}: {why}.")
@@ -91,7 +96,7 @@ def _labeled_cases(settings: ReadSettings, cache: Cache | None, training: bool) 
     if not tables:
         labels = from_names(cases, settings.label_pattern) if settings.label_pattern else list(cases["label"])
         origin = "class folders" + " and file names" * (labels != list(cases["label"]))
-        return Catalog(root, cases.assign(label=labels), [], bool(settings.multi_label), origin)
+        return Catalog(root, cases.assign(label=labels), [], _task(settings.multi_label), origin)
     if training and not any("label" in table.values for table in tables):
         columns = some((name.removeprefix("column:") for name in tables[0].values), 12)
         raise InputError(
@@ -110,7 +115,7 @@ def _labeled_cases(settings: ReadSettings, cache: Cache | None, training: bool) 
         multi_label = holds_findings(cases["label"], settings.label_separator)
     origin = some((table.path.name for table in tables), 9)
     return Catalog(
-        root, cases, [] if file else missing, multi_label, origin
+        root, cases, [] if file else missing, _task(multi_label), origin
     )  # a table may cover more than the one file
 
 
@@ -127,7 +132,7 @@ def read_catalog(settings: ReadSettings, cache: Cache | None = None, known: Sequ
         )
     check_kinds(cases, settings.allow_mixed)
 
-    separator = settings.label_separator if catalog.multi_label else None
+    separator = settings.label_separator if catalog.task.separator else None
     spelled = {name.strip().casefold() for label in cases["label"].unique() for name in label.split(separator or "\0")}
     for name in settings.classes if not known else ():
         if name.casefold() not in spelled:

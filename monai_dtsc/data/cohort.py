@@ -11,15 +11,16 @@ import pandas as pd
 
 from monai_dtsc.data.cache import Cache, digest
 from monai_dtsc.data.catalog import Catalog, read_catalog
-from monai_dtsc.data.columns import read_labels
-from monai_dtsc.data.findings import classes_in, encode, tidy
-from monai_dtsc.data.groups import add_groups
+from monai_dtsc.data.labels.columns import read_labels
+from monai_dtsc.data.labels.matching import join
+from monai_dtsc.data.labels.spelling import tidy
 from monai_dtsc.data.loaders import CaseDataset
-from monai_dtsc.data.matching import join
-from monai_dtsc.data.probe import Probe
 from monai_dtsc.data.settings import DataSettings, ReadSettings
-from monai_dtsc.data.split import split_cases
+from monai_dtsc.data.splits.groups import add_groups
+from monai_dtsc.data.splits.split import split_cases
+from monai_dtsc.data.survey import Survey
 from monai_dtsc.errors import InputError, some
+from monai_dtsc.tasks import Task
 from monai_dtsc.transforms import Preprocess
 
 log = logging.getLogger(__name__)
@@ -30,10 +31,14 @@ class Cohort:
     cases: pd.DataFrame  # readable, with split, group and label
     left_out: pd.DataFrame  # image and note, of skipped files and dropped classes
     classes: list[str]
-    multi_label: bool
+    task: Task
     preprocess: Preprocess
     origin: str
     leaky: bool
+
+    @property
+    def multi_label(self) -> bool:
+        return self.task.multi_label
 
     @property
     def verified(self) -> bool:
@@ -45,11 +50,11 @@ class Cohort:
         return cases if labeled is None else cases[(cases["label"] != "") == labeled]
 
     def marks(self, cases: pd.DataFrame) -> np.ndarray:
-        return encode(cases["label"], self.classes, self.multi_label)
+        return self.task.encode(cases["label"], self.classes)
 
     def dataset(self, cases: pd.DataFrame, labeled: bool = False) -> CaseDataset:
-        marks = self.marks(cases) if labeled else None
-        return CaseDataset(cases["segment"].to_numpy(), cases["slot"].to_numpy(), marks, self.multi_label)
+        labels = self.task.as_labels(self.marks(cases)) if labeled else None
+        return CaseDataset(cases["segment"].to_numpy(), cases["slot"].to_numpy(), labels)
 
     def counts(self) -> dict[str, Any]:
         counts = {f"labeled_{side}": len(self.side(side, True)) for side in ("train", "val", "test")}
@@ -125,8 +130,8 @@ def _add_labels(cases: pd.DataFrame, file: str, catalog: Catalog, classes: list[
         raise InputError(
             f"more_labels: {' '.join(missing[0]) if missing else f'{file} has no label column'}. Correct it."
         )
-    labels = tidy(more["label"], "|" if catalog.multi_label else None, {}, classes)
-    if new := set(classes_in(labels, catalog.multi_label)) - set(classes):
+    labels = tidy(more["label"], catalog.task.separator, {}, classes)
+    if new := set(catalog.task.classes_in(labels)) - set(classes):
         raise InputError(
             f"more_labels: {some(sorted(new))} in {table.path.name} is not one of {some(classes, 20)}. Correct it."
         )
@@ -147,13 +152,13 @@ def load_cohort(settings: DataSettings, image_size: Callable[[int], int | Sequen
     catalog = read_catalog(settings, cache)
     dropped = catalog.cases["label"].isna()
     cases = catalog.cases[~dropped]
-    found = classes_in(cases["label"], catalog.multi_label)
-    if len(found) < 2 - catalog.multi_label or (len(found) > 20 and len(found) > (cases["label"] != "").sum() / 2):
+    found = catalog.task.classes_in(cases["label"])
+    if len(found) < catalog.task.min_classes or (len(found) > 20 and len(found) > (cases["label"] != "").sum() / 2):
         raise InputError(
             f"The labels from {catalog.origin} in {place} give {len(found)} classes ({some(found)}) for {len(cases)} "
             "cases. Put the images in a folder for each class, or add a labels.csv with the columns image and label."
         )
-    probe = Probe(cases["sources"], settings, cache)
+    probe = Survey(cases["sources"], settings, cache)
     preprocess = probe.preprocess(image_size(probe.dims))
     decoded = cache.decode(cases["sources"], preprocess, settings.workers)
     cases = cases.assign(**decoded.assign(problem=cases["problem"].where(cases["problem"] != "", decoded["problem"])))
@@ -165,15 +170,15 @@ def load_cohort(settings: DataSettings, image_size: Callable[[int], int | Sequen
     left_out += [(image, "its class is dropped") for image in catalog.cases["image"][dropped]]
 
     cases = add_groups(cases[~bad].reset_index(drop=True), cache)
-    classes = classes_in(cases["label"], catalog.multi_label)
-    cases, leaky = split_cases(cases, settings, catalog.multi_label)
+    classes = catalog.task.classes_in(cases["label"])
+    cases, leaky = split_cases(cases, settings, catalog.task)
     for file in settings.more_labels:
         _add_labels(cases, file, catalog, classes)
     unused = pd.DataFrame(left_out, columns=["image", "note"], dtype=object)
-    cohort = Cohort(cases, unused, classes, catalog.multi_label, preprocess, catalog.origin, leaky)
-    taught = classes_in(cohort.side("train", True)["label"], catalog.multi_label)
+    cohort = Cohort(cases, unused, classes, catalog.task, preprocess, catalog.origin, leaky)
+    taught = catalog.task.classes_in(cohort.side("train", True)["label"])
     untaught = sorted(set(classes) - set(taught))
-    if len(taught) < 2 - catalog.multi_label or (untaught and not catalog.multi_label and settings.fold is None):
+    if len(taught) < catalog.task.min_classes or (untaught and not catalog.task.separator and settings.fold is None):
         raise InputError(
             f"No labelled training case has the class {some(untaught or found)}. Correct the labels, split afresh with "
             "--resplit true, or merge or drop the class with the key classes."

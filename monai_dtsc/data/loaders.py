@@ -20,14 +20,11 @@ RESIDENT_SHARE = 0.15  # of a GPU's free memory, for each dataset
 
 
 class CaseDataset(Dataset):
-    """Cached cases, as {"image", "index"} and "label" if `marks` is given. A list of indices gives a whole batch."""
+    """Cached cases, as {"image", "index"} and "label" if `labels` is given. A list of indices gives a whole batch."""
 
-    def __init__(self, segments: np.ndarray, slots: np.ndarray, marks: np.ndarray | None, multi_label: bool) -> None:
-        self.segments, self.slots, self.marks = segments, slots, marks
+    def __init__(self, segments: np.ndarray, slots: np.ndarray, labels: Tensor | None = None) -> None:
+        self.segments, self.slots, self.labels = segments, slots, labels
         self.gpu: torch.device | None = None  # where a StepLoader may keep its pixels
-        self.labels = (
-            None if marks is None else torch.tensor(marks.astype(np.float32) if multi_label else marks.argmax(1))
-        )
 
     def __len__(self) -> int:
         return len(self.slots)

@@ -1,11 +1,11 @@
 """The building blocks of a method, as handlers for MONAI's `SupervisedTrainer`."""
 
 from monai_dtsc.handlers.clock import CosineScheduleHandler, progress, total_steps
-from monai_dtsc.handlers.families import WithStrongViews, WithTeacher
 from monai_dtsc.handlers.heads import HeadsHandler
 from monai_dtsc.handlers.method import SemiSupervisedHandler
+from monai_dtsc.handlers.method_bases import WithStrongViews, WithTeacher
 from monai_dtsc.handlers.queues import MemoryBankHandler, QueueHandler, ReferencePoolHandler
-from monai_dtsc.handlers.running import RunningMean, Values
+from monai_dtsc.handlers.running_statistics import RunningMean, Values
 from monai_dtsc.handlers.step import Step
 from monai_dtsc.handlers.teacher import EMATeacherHandler
 

@@ -8,7 +8,7 @@ from monai.engines import IterationEvents
 from torch import nn
 
 from monai_dtsc import ranks
-from monai_dtsc.handlers.part import Part
+from monai_dtsc.handlers.stateful import StatefulHandler
 
 
 def _optimizer_steps_now(engine: Any) -> bool:
@@ -16,7 +16,7 @@ def _optimizer_steps_now(engine: Any) -> bool:
     return place % engine.accumulation_steps == 0 or place == engine.state.epoch_length
 
 
-class HeadsHandler(Part):
+class HeadsHandler(StatefulHandler):
     """Trains heads or second networks with an optimizer of the user's kind, learning rate, scaler and accumulation.
 
     A group added to the user's own optimizer would break their scheduler and checkpoints.

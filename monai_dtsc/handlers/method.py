@@ -14,19 +14,19 @@ from torch.utils._pytree import tree_map_only
 from monai_dtsc.arguments import Share, checked
 from monai_dtsc.errors import InputError
 from monai_dtsc.handlers.batches import endless, with_images
-from monai_dtsc.handlers.part import Part
 from monai_dtsc.handlers.safeguard import SafeguardHandler
+from monai_dtsc.handlers.stateful import StatefulHandler
 from monai_dtsc.handlers.step import Step
 from monai_dtsc.handlers.teacher import EMATeacherHandler
-from monai_dtsc.losses import MultiLabel, Task
 from monai_dtsc.networks import AutocastInferer, FeatureTap, unwrap
 from monai_dtsc.networks.tap import plain
 from monai_dtsc.storage import FORMAT
+from monai_dtsc.tasks import MultiClass, MultiLabel, Task
 from monai_dtsc.transforms import default_perturbation
 
 
 @dataclass(eq=False, repr=False)
-class SemiSupervisedHandler(Part):
+class SemiSupervisedHandler(StatefulHandler):
     """The base of every method. A subclass declares its arguments as dataclass fields, registers its parts with `keep`,
     and returns named losses from `loss_terms`.
 
@@ -58,7 +58,7 @@ class SemiSupervisedHandler(Part):
     ema: Share | None = None
 
     def __post_init__(self) -> None:
-        Part.__init__(self)
+        StatefulHandler.__init__(self)
         for field in fields(self):
             if any(get_origin(kind) is Annotated for kind in (field.type, *get_args(field.type))):  # it has limits
                 setattr(self, field.name, checked(field.name, field.type, getattr(self, field.name)))
@@ -102,7 +102,8 @@ class SemiSupervisedHandler(Part):
             raise InputError(
                 f"{type(self).__name__} is for one class a case, and this data is multi-label. Choose another method."
             )
-        self.multi_label, self.task = multi_label, Task.of(multi_label)
+        self.multi_label = multi_label
+        self.task: Task = MultiLabel() if multi_label else MultiClass()
 
     def attach(self, engine: Engine) -> None:
         self._attach_parts(engine)
@@ -113,7 +114,7 @@ class SemiSupervisedHandler(Part):
 
     def _attach_parts(self, engine: Engine, but: Container[str] = ()) -> None:
         for name, piece in self.pieces.items():
-            if isinstance(piece, Part) and name not in but:
+            if isinstance(piece, StatefulHandler) and name not in but:
                 piece.attach(engine)
 
     def _widen(self, engine: Any) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from monai_dtsc import ranks
 from monai_dtsc.errors import InputError
-from monai_dtsc.handlers.part import Part
+from monai_dtsc.handlers.stateful import StatefulHandler
 
 
 class Ring(nn.Module):
@@ -36,7 +36,7 @@ class Ring(nn.Module):
         self.rows.index_copy_(0, slots, newest)
 
 
-class QueueHandler(Part):
+class QueueHandler(StatefulHandler):
     """Rows given to `add` enter the queue after the backward pass, from all ranks, so no row meets itself."""
 
     def __init__(self, size: int) -> None:

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from monai_dtsc import ranks
 from monai_dtsc.errors import InputError
 from monai_dtsc.handlers.clock import run_decay, total_steps
-from monai_dtsc.handlers.part import Part
+from monai_dtsc.handlers.stateful import StatefulHandler
 from monai_dtsc.networks import clean_copy, unwrap
 
 
@@ -18,7 +18,7 @@ def _floats(tensors: Any) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.is_floating_point()]
 
 
-class EMATeacherHandler(Part):
+class EMATeacherHandler(StatefulHandler):
     """Keeps `network`, a copy of the student that moves toward it after each optimizer step.
 
     The copy is made at the first step, after any checkpoint has been loaded. It never gets a gradient. In training it

@@ -8,13 +8,11 @@ from scipy.optimize import minimize_scalar
 from sklearn.metrics import roc_curve
 from torch import Tensor
 
-from monai_dtsc.losses import Task
-
 MIN_PATIENTS = 30
 MIN_POSITIVES = 3
 
 
-def fit_temperature(logits: Tensor, marks: np.ndarray, task: Task) -> float:
+def fit_temperature(logits: Tensor, marks: np.ndarray, task: torch.nn.Module) -> float:
     """Bounded, since a validation set without a mistake would drive it to zero."""
     labels = torch.tensor(marks)
     bounds = (math.log(0.5), math.log(20))

@@ -13,9 +13,9 @@ from nibabel import affines, orientations, processing
 from torch import Tensor
 
 from monai_dtsc.errors import InputError
+from monai_dtsc.io.readers import read_scan
+from monai_dtsc.io.scan import Channel, Scan, Source
 from monai_dtsc.networks.volumes import repeat_slices
-from monai_dtsc.transforms.readers import read_scan
-from monai_dtsc.transforms.scan import Channel, Scan, Source
 
 WINDOWS = {  # Hounsfield units
     "wide": (-1000.0, 1000.0),

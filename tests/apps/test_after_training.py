@@ -16,9 +16,9 @@ from torch import nn
 
 import monai_dtsc
 from monai_dtsc.apps.cli import main
-from monai_dtsc.apps.explain import grad_cam
 from monai_dtsc.apps.suggest import choose
 from monai_dtsc.networks import Classifier
+from monai_dtsc.reports.explain import grad_cam
 from tests.making import ROOT, class_folders, infer, metrics, refused, save, stripes, table, train, weights, with_table
 
 COLUMNS = ["p_across", "p_down"]

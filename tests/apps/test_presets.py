@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from monai_dtsc.apps.scaffold import read_bundle
-from monai_dtsc.apps.settings import TrainSettings
 from monai_dtsc.data import CaseDataset, StepLoader
 from monai_dtsc.networks import Classifier
+from monai_dtsc.training.settings import TrainSettings
 from tests.making import train, weights
 
 CONVNEXT = "convnext_tiny.fb_in22k"
@@ -52,6 +52,8 @@ def test_findings_start_at_their_prevalence():
 @pytest.mark.parametrize(("balance", "rare"), [(True, 100), (0.5, 40), (False, 200 / 17)])
 def test_half_balance_draws_classes_by_the_square_root_of_their_size(balance, rare):
     marks = np.eye(2)[[0] * 32 + [1] * 2]
-    loader = StepLoader(CaseDataset(np.zeros(34), np.zeros(34), marks, False), 10, balance=balance)
+    loader = StepLoader(
+        CaseDataset(np.zeros(34), np.zeros(34), torch.tensor(marks.argmax(axis=1))), 10, balance=balance
+    )
     drawn = np.bincount([case for step in range(20) for case in loader.indices(step)])
     assert drawn[32:].sum() == pytest.approx(rare, abs=1) and np.ptp(drawn[:32]) <= 1

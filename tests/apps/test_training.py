@@ -149,7 +149,7 @@ def test_rsna_layout_with_the_papers_settings(tmp_path):
 
 
 def test_early_stopping_and_plateau(pictures, tmp_path, monkeypatch):
-    monkeypatch.setattr("monai_dtsc.handlers.selection.mean_auc", lambda *_: 0.7)
+    monkeypatch.setattr("monai_dtsc.training.selection.mean_auc", lambda *_: 0.7)
     keys = {
         "dataset_dir": str(pictures),
         "output_dir": str(tmp_path),

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from monai_dtsc.apps.scaffold import read_bundle
-from monai_dtsc.data.patients import patient_in_name
+from monai_dtsc.data.discover.patients import patient_in_name
 from tests.making import REAL, class_folders, cohort, dicom, needs_real_data, refused, save, stripes, with_table
 
 

@@ -10,14 +10,13 @@ from scipy.integrate import quad
 
 from monai_dtsc.losses import (
     AbsoluteLocationLoss,
-    MultiClass,
-    MultiLabel,
     NoTeacherLoss,
     RelativeLocationLoss,
     SampleScatterLoss,
     consistency,
 )
 from monai_dtsc.losses.noteacher import pair_weights
+from monai_dtsc.tasks import MultiClass, MultiLabel
 
 STUDENT, TEACHER = torch.tensor([[3.0, 4.0], [0.0, 2.0]]), torch.tensor([[5.0, 0.0], [0.0, 7.0]])
 

@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSamp
 import monai_dtsc as dtsc
 from monai_dtsc.apps.spreading import spread
 from monai_dtsc.handlers.clock import run_decay
-from monai_dtsc.losses import MultiLabel
 from monai_dtsc.losses.consistency import sharpened_mean
 from monai_dtsc.methods import METHODS, acpl, augseg, comatch, crckd, esl, freematch, rac_mt, semicvt, src_mt, sscl
 from monai_dtsc.networks import Output
+from monai_dtsc.tasks import MultiLabel
 from tests.making import batches, refused, small_network, trainer_for
 from tests.methods.by_hand import logits, mirror, run, terms
 

@@ -7,10 +7,10 @@ from sklearn import metrics as reference
 
 from monai_dtsc.apps.study.plan import Arm
 from monai_dtsc.apps.study.summary import compare_scores, first_line
-from monai_dtsc.losses import MultiClass
 from monai_dtsc.metrics import by_patient, calibration, score
 from monai_dtsc.metrics.novelty import Novelty
 from monai_dtsc.metrics.paired import holm, paired_test
+from monai_dtsc.tasks import MultiClass
 
 
 def simulated(count, seed=0):

@@ -6,10 +6,10 @@ import pytest
 import torch
 from PIL import Image
 
+from monai_dtsc.io.readers import read_scan
+from monai_dtsc.io.scan import Source
 from monai_dtsc.transforms import Preprocess
 from monai_dtsc.transforms.preprocess import load_case
-from monai_dtsc.transforms.readers import read_scan
-from monai_dtsc.transforms.scan import Source
 from tests.making import REAL, cohort, dicom, needs_real_data, refused, save, stripes
 
 GREY = stripes(0)[:24]

@@ -15,11 +15,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from monai_dtsc.apps.model_files import read_record
-from monai_dtsc.apps.reopen import add_test_scores
-from monai_dtsc.apps.run_folder import FREE_KEYS, changed_cases, differences, locked, refuse_inside
 from monai_dtsc.apps.scaffold import bundle_names, config_text, read_bundle, template
-from monai_dtsc.apps.settings import TrainSettings
 from monai_dtsc.apps.study.plan import BOUND, Run, Study, arms_of, runs_of
 from monai_dtsc.apps.study.summary import summarize
 from monai_dtsc.apps.training import cohort_for
@@ -27,7 +23,11 @@ from monai_dtsc.data import Cohort
 from monai_dtsc.data.parallel import usable_cores
 from monai_dtsc.errors import InputError, RunError, some, unknown
 from monai_dtsc.methods.registry import checked_arguments
+from monai_dtsc.model.files import read_record
 from monai_dtsc.storage import FORMAT, read_versioned, write_json, write_text
+from monai_dtsc.training.finished_run import add_test_scores
+from monai_dtsc.training.run_folder import FREE_KEYS, changed_cases, differences, locked, refuse_inside
+from monai_dtsc.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 

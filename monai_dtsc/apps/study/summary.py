@@ -10,11 +10,11 @@ import pandas as pd
 
 from monai_dtsc.apps.study.outputs import write_outputs
 from monai_dtsc.apps.study.plan import BASELINE, BOUND, Arm, Run, Study
-from monai_dtsc.data.findings import encode
-from monai_dtsc.data.tables import read_table, write_table
+from monai_dtsc.data.labels.tables import read_table, write_table
 from monai_dtsc.metrics import mean_auc
 from monai_dtsc.metrics.paired import holm, paired_test, verdict
 from monai_dtsc.storage import read_versioned
+from monai_dtsc.tasks import MultiClass, MultiLabel
 
 SCORES = ("accuracy", "balanced_accuracy", "auc", "auprc", "f1")
 WHERE = {"val": "validation data", "test": "the test split", "folds": "cross-validation folds"}
@@ -41,7 +41,7 @@ def _out_of_fold(runs: list[Run], folder: Path, classes: list[str]) -> list[floa
             aucs.append(
                 mean_auc(
                     pooled[[f"p_{name}" for name in classes]].to_numpy(float),
-                    encode(pooled["label"], classes, multi_label),
+                    (MultiLabel() if multi_label else MultiClass()).encode(pooled["label"], classes),
                 )
             )
     return aucs

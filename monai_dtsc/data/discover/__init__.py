@@ -1,0 +1,1 @@
+"""Finding the cases in a folder, their kinds and their patients."""

@@ -1,0 +1,1 @@
+"""Which cases belong together, and the side of the split that each is on."""

@@ -1,0 +1,1 @@
+"""From a file to an array: DICOM, NIfTI, pictures and more."""

@@ -1,0 +1,1 @@
+"""A trained model: its members, calibration, predictions and files."""

@@ -1,0 +1,1 @@
+"""Pages for people: the training report, its charts, and explanations."""

@@ -1,0 +1,1 @@
+"""A run, from its keys to its finished folder."""
