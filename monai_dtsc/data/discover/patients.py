@@ -1,6 +1,7 @@
 """Whose case is this?"""
 
 import re
+import unicodedata
 
 import pandas as pd
 
@@ -15,6 +16,21 @@ _CONVENTIONS = re.compile(
 # Kermany's chest X-rays: ids restart in each subtype, and in the test folder. Its val folder was cut from train.
 _KERMANY = re.compile(r"(?:^|/)(?:person(\d+)_(bacteria|virus)_[\d_]+|((?:NORMAL2-)?IM-\d{4})-[\d-]+)\.jpe?g$")
 _PLACEHOLDERS = re.compile(r"|anon|anonymous|anonymi[sz]ed|unknown|none|null|nan|n/a|#n/a|removed|[-?_.*x]+")
+
+
+def canonical_id(text: str) -> str:
+    """Return one spelling for all the ways in which people and spreadsheets write a patient's id.
+
+    Letter case, spaces, punctuation, leading zeros and the formatting of a whole number do not count, so `00012`, `12`
+    and `12.0` give `12`, and `P 01` and `p-1` give `p1`. Two numbers stay apart: `1-23` is not `12-3`. Text with no
+    letter or digit gives "", which is nobody's id. The result is for comparing, and is its own canonical form.
+    """
+    text = unicodedata.normalize("NFKC", text).casefold().strip()
+    if whole := re.fullmatch(r"(\d{1,3}(?:[, ]\d{3})+|\d+)(?:\.0*|,00?)?", text):
+        text = re.sub(r"\D", "", whole[1])
+    text = re.sub(r"(?<=\d)[\W_]+(?=\d)", "-", text)
+    text = re.sub(r"(?<!\d)[\W_]+|[\W_]+(?!\d)", "", text)
+    return re.sub(r"(?<!\d)0+(?=\d)", "", text)
 
 
 def patient_in_name(path: str, pattern: str | None) -> str:

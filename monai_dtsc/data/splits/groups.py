@@ -9,6 +9,7 @@ from scipy.sparse.csgraph import connected_components
 
 from monai_dtsc.data.cache import Cache, digest, read_cached
 from monai_dtsc.data.catalog import ID_COLUMNS
+from monai_dtsc.data.discover.patients import canonical_id
 from monai_dtsc.data.splits.near_copies import NEAR, near_pairs
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,8 @@ def _swallows_classes(groups: np.ndarray, labels: pd.Series) -> bool:
 
 def add_groups(cases: pd.DataFrame, cache: Cache) -> pd.DataFrame:
     """Adds `certain`, shared by cases of one patient or with identical pixels, and `group`, by near-copies too."""
-    links = np.concatenate([links_by(cases[column]) for column in (*ID_COLUMNS, "patient", "content")])
+    ids = [cases[column].map(canonical_id) for column in (*ID_COLUMNS, "patient")]
+    links = np.concatenate([links_by(values) for values in (*ids, cases["content"])])
     certain = groups = components(len(cases), links)
     nameless = (cases["patient"] == "").to_numpy()
     if nameless.any():
