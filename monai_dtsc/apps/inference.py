@@ -26,7 +26,7 @@ from monai_dtsc.model.trained import Model, load_model
 from monai_dtsc.storage import FORMAT, write_json
 from monai_dtsc.training.run_folder import refuse_inside
 from monai_dtsc.training.settings import InferenceSettings
-from monai_dtsc.transforms.preprocess import colorfulness, load_case, to_unit
+from monai_dtsc.transforms.preprocess import colorfulness, to_unit
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class NewCases(Dataset):
 
     def _read(self, index: int) -> tuple[np.ndarray | None, str, bool]:
         try:
-            scan = load_case(self.sources[index], self.preprocess.channel)
+            scan = self.preprocess.load(self.sources[index])
             return (
                 self.preprocess.compact(scan),
                 "",

@@ -22,11 +22,11 @@ from monai_dtsc.cache_folder import cache_root
 from monai_dtsc.data.parallel import decoding_chunk, parallel_map
 from monai_dtsc.data.splits.near_copies import thumbnail
 from monai_dtsc.errors import InputError
-from monai_dtsc.io.scan import Source
+from monai_dtsc.io.scan import Scan, Source
 from monai_dtsc.storage import atomic
-from monai_dtsc.transforms.preprocess import Preprocess, load_case
+from monai_dtsc.transforms.preprocess import Preprocess
 
-DECODER = 1  # raise it when the same file would give other pixels
+LAYOUT = 2  # raise it when the cache's files change their form
 SEGMENT_BYTES, SEGMENT_CASES = 2**27, 8192
 _DETACHED = re.compile(rb"^(?:ElementDataFile\s*=|data ?file:)\s*(.+?)\s*$", re.MULTILINE)
 
@@ -63,16 +63,25 @@ class Decoded(NamedTuple):
     shape: str
 
 
+def _levels(scan: Scan) -> np.ndarray:
+    """The scan's values from 0 to 1023, so that bit depth and rescaling make no difference."""
+    values = scan.values.astype(np.float32, order="C")
+    values -= values.min()
+    values *= 1023 / (values.max() or 1)
+    return values
+
+
+def content_of(scan: Scan) -> str:
+    """A fingerprint of a loaded case, which is equal for identical pixels whatever the file's format."""
+    whole = (_levels(scan) + 0.4321).astype(np.uint16)  # no ratio of whole numbers ties at .4321
+    return hashlib.sha256(whole.data).hexdigest()[:24]
+
+
 def _decode(preprocess: Preprocess, sources: Sequence[Source]) -> Decoded | str:
     try:
-        scan = load_case(sources, preprocess.channel)
-        values = scan.values.astype(np.float32, order="C")
-        values -= values.min()
-        values *= 1023 / (values.max() or 1)
-        content = hashlib.sha256((values + 0.4321).astype(np.uint16).data).hexdigest()[
-            :24
-        ]  # no whole ratio ties at .4321
-        return Decoded(preprocess.compact(scan), thumbnail(values), content, "x".join(map(str, values.shape[1:])))
+        scan = preprocess.load(sources)
+        shape = "x".join(map(str, scan.values.shape[1:]))
+        return Decoded(preprocess.compact(scan), thumbnail(_levels(scan)), content_of(scan), shape)
     except Exception as error:  # decoders raise every kind
         return reason_for(error)
 
@@ -86,7 +95,7 @@ class Cache:
             raise InputError(
                 f"The cache {root} would lie inside dataset_dir, which is never written to. Set cache_dir."
             )
-        self.folder = root / digest(DECODER, dataset_dir)
+        self.folder = root / digest(LAYOUT, dataset_dir)
         try:
             root.mkdir(0o700, parents=True, exist_ok=True)
             self.folder.mkdir(0o700, exist_ok=True)

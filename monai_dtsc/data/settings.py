@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from monai_dtsc.arguments import Count
 from monai_dtsc.errors import InputError, unknown
+from monai_dtsc.io.scan import DECODER
 from monai_dtsc.transforms.preprocess import WINDOWS
 
 
@@ -102,6 +103,7 @@ class ReadSettings(Keys):
     channel: Annotated[int, Field(ge=0)] | Literal["all"] | None = None
     spatial_dims: Annotated[int, Field(ge=2, le=3)] | None = None
     allow_mixed: bool = False
+    decoder: Annotated[int, Field(ge=1, le=DECODER)] = DECODER
     workers: Annotated[int, Field(ge=0)] | None = None
 
 

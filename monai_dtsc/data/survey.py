@@ -18,9 +18,9 @@ SAMPLE = 24
 COLORFUL = 0.02
 
 
-def _look(channel: Channel, sources: Sequence[Source]) -> dict[str, Any] | None:
+def _look(channel: Channel, decoder: int, sources: Sequence[Source]) -> dict[str, Any] | None:
     try:
-        scan = load_case(sources, channel)
+        scan = load_case(sources, channel, decoder)
     except Exception:  # listed with the others when all cases are decoded
         return None
     darkest = float(np.percentile(scan.values[:, ::2, ::2], 2, method="lower"))
@@ -38,8 +38,8 @@ class Survey:
     def __init__(self, cases: pd.Series, settings: DataSettings, cache: Cache) -> None:
         sample = list(cases.iloc[np.unique(np.linspace(0, len(cases) - 1, SAMPLE).astype(int))])
         looks = cache.once(
-            digest("probe", settings.channel, [key_of(sources) for sources in sample]),
-            lambda: list(parallel_map(partial(_look, settings.channel), sample, 0, "Looking", 1)),
+            digest("probe", settings.channel, settings.decoder, [key_of(sources) for sources in sample]),
+            lambda: list(parallel_map(partial(_look, settings.channel, settings.decoder), sample, 0, "Looking", 1)),
         )
         found = [look for look in looks if look]
         self.dims = settings.spatial_dims or (3 if 2 * sum(look["dims"] == 3 for look in found) > len(found) else 2)
@@ -53,7 +53,7 @@ class Survey:
                 f"image_size {list(size)} does not suit {self.dims}D cases. Give one number, or {self.dims}."
             )
         if not self._found:
-            return Preprocess(size, channel=self._settings.channel)
+            return Preprocess(size, channel=self._settings.channel, decoder=self._settings.decoder)
         counts = [look["channels"] for look in self._found]
         channels = 3 if counts.count(3) > len(counts) / 10 and set(counts) <= {1, 3} else max(counts, key=counts.count)
         window = None if isinstance(self._settings.window, str) else self._settings.window
@@ -63,4 +63,12 @@ class Survey:
         keep_slices = self._settings.keep_slices and self.dims == 3
         if self.dims == 3 and not keep_slices:
             view = tuple(float(f"{side:.3g}") for side in np.median([look["extent"] for look in self._found], axis=0))
-        return Preprocess(size, self._settings.channels or channels, window, view, self._settings.channel, keep_slices)
+        return Preprocess(
+            size,
+            self._settings.channels or channels,
+            window,
+            view,
+            self._settings.channel,
+            keep_slices,
+            self._settings.decoder,
+        )

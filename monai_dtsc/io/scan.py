@@ -11,6 +11,7 @@ from monai_dtsc.errors import InputError
 
 MAX_VOXELS = 2**28  # 512 x 512 x 1024
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+DECODER = 2  # raise it when the same file would give other pixels, and keep the earlier reading for stored models
 Channel = int | Literal["all"] | None
 
 

@@ -27,7 +27,7 @@ from monai_dtsc.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 REFERENCE_CASES = 1500
-_READING = {"sequences", "channel", "spatial_dims", "label_pattern", "label_separator", "classes"}
+_READING = {"sequences", "channel", "decoder", "spatial_dims", "label_pattern", "label_separator", "classes"}
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from monai_dtsc.errors import InputError
 from monai_dtsc.io.readers import read_scan
-from monai_dtsc.io.scan import Channel, Scan, Source
+from monai_dtsc.io.scan import DECODER, Channel, Scan, Source
 from monai_dtsc.networks.volumes import repeat_slices
 
 WINDOWS = {  # Hounsfield units
@@ -50,7 +50,7 @@ def _upright(scan: Scan) -> Scan:
     return _per_channel(scan, processing.resample_to_output, spacing)
 
 
-def load_case(sources: Sequence[Source], channel: Channel = None) -> Scan:
+def load_case(sources: Sequence[Source], channel: Channel = None, decoder: int = DECODER) -> Scan:
     """A case at its own size. Further sources become channels, on the first one's grid."""
     first, *others = [_upright(read_scan(source, channel)) for source in sources]
     for other in others:
@@ -121,6 +121,7 @@ class Preprocess(Transform):
         channel: which volume of a 4D file to take.
         keep_slices: resize a volume only within its slices, which lie along its shortest axis. They are repeated to
             fill the last length of `size`; a deeper scan is averaged down to it.
+        decoder: the version of the rules by which files become pixels. A model keeps the one that it was trained with.
     """
 
     size: Sequence[int]
@@ -129,11 +130,16 @@ class Preprocess(Transform):
     field_of_view: Sequence[float] | None = None
     channel: Channel = None
     keep_slices: bool = False
+    decoder: int = DECODER
 
     def __call__(self, data: Any) -> Tensor:
         """`data` is a file's path, or a case's sources."""
         sources = data if isinstance(data, list | tuple) else [Source((str(data),))]
-        return to_unit(self.compact(load_case(sources, self.channel)))
+        return to_unit(self.compact(self.load(sources)))
+
+    def load(self, sources: Sequence[Source]) -> Scan:
+        """Read a case at its own size, ready for `compact`."""
+        return load_case(sources, self.channel, self.decoder)
 
     def compact(self, scan: Scan) -> np.ndarray:
         """As whole numbers: 16 bits inside a window, where small differences matter, and otherwise 8."""
