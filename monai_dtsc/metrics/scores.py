@@ -40,10 +40,9 @@ def _calibration_error(confidence: np.ndarray, correct: np.ndarray, weights: np.
 
 
 def _weighted(
-    probabilities: np.ndarray, marks: np.ndarray, thresholds: Sequence[float] | None, weights: np.ndarray
+    probabilities: np.ndarray, said: np.ndarray, marks: np.ndarray, exclusive: bool, weights: np.ndarray
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The overall scores, (resamples,), and each class's, (resamples, classes). NaN is undefined."""
-    said = decide(probabilities, thresholds)
     tp, fn, fp, tn = (weights @ ((marks == mark) & (said == yes)) for mark in (1, 0) for yes in (True, False))
     present = np.where(tp + fn > 0, 1, np.nan)
     rankings = np.array([_ranking(*pair, weights) for pair in zip(probabilities.T, marks.T, strict=True)])
@@ -57,9 +56,9 @@ def _weighted(
     }
     overall = {name: np.nanmean(each[name], axis=1) for name in _MEANS}
     each["sensitivity"], overall["sensitivity"] = each["recall"], overall["recall"]
-    if thresholds is None:
+    if exclusive:
         accuracy, balanced = tp.sum(axis=1) / weights.sum(axis=1), overall["recall"]
-        error = _calibration_error(probabilities.max(axis=1), marks[said], weights)
+        error = _calibration_error(probabilities.max(axis=1), marks[decide(probabilities, None)], weights)
     else:
         accuracy = (tp + tn).sum(axis=1) / (tp + tn + fp + fn).sum(axis=1)
         balanced = np.nanmean((each["recall"] + each["specificity"]) / 2, axis=1)
@@ -85,20 +84,25 @@ def _interval(draws: np.ndarray) -> list[float] | None:
 
 def score(
     probabilities: np.ndarray,
+    decisions: np.ndarray,
     marks: np.ndarray,
     patients: np.ndarray,
     classes: Sequence[str],
-    thresholds: Sequence[float] | None = None,
+    exclusive: bool,
     resamples: int = RESAMPLES,
 ) -> dict[str, Any]:
     """Means are over the classes that occur in `marks`; the rest are listed as `undefined`."""
     codes, names = pd.factorize(patients, sort=True)
     random, count = np.random.default_rng(0), len(names)
     with warnings.catch_warnings(action="ignore"):
-        overall, each = _weighted(probabilities, marks, thresholds, np.ones((1, len(marks))))
+        overall, each = _weighted(probabilities, decisions, marks, exclusive, np.ones((1, len(marks))))
         drawn = [
             _weighted(
-                probabilities, marks, thresholds, random.multinomial(count, [1 / count] * count, 50)[:, codes] * 1.0
+                probabilities,
+                decisions,
+                marks,
+                exclusive,
+                random.multinomial(count, [1 / count] * count, 50)[:, codes] * 1.0,
             )
             for _ in range(resamples // 50 * (count > 1))
         ]
@@ -118,8 +122,8 @@ def score(
         }
         for k, name in enumerate(classes)
     }
-    if thresholds is None:
-        result["confusion"] = ((marks == 1).T.astype(int) @ decide(probabilities, None)).tolist()
+    if exclusive:
+        result["confusion"] = ((marks == 1).T.astype(int) @ decisions).tolist()
     return result
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from monai_dtsc.data.splits.split import column_named
 from monai_dtsc.errors import InputError
-from monai_dtsc.metrics import by_patient, score
+from monai_dtsc.metrics import by_patient, decide, score
 from monai_dtsc.reports.pages import with_interval
 from monai_dtsc.tasks import MultiClass, MultiLabel
 from monai_dtsc.training.settings import ScoreSettings
@@ -44,7 +44,7 @@ def score_cases(
         said, truth, patients = probabilities[chosen], marks[chosen], cases["group"].to_numpy()[chosen]
         if settings.score_by == "patient":
             said, truth, patients = by_patient(said, truth, patients)
-        return score(said, truth, patients, classes, thresholds)
+        return score(said, decide(said, thresholds), truth, patients, classes, exclusive=thresholds is None)
 
     if not labeled.any():
         return None

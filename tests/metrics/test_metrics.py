@@ -7,10 +7,14 @@ from sklearn import metrics as reference
 
 from monai_dtsc.apps.study.plan import Arm
 from monai_dtsc.apps.study.summary import compare_scores, first_line
-from monai_dtsc.metrics import by_patient, calibration, score
+from monai_dtsc.metrics import by_patient, calibration, decide, scores
 from monai_dtsc.metrics.novelty import Novelty
 from monai_dtsc.metrics.paired import holm, paired_test
 from monai_dtsc.tasks import MultiClass
+
+
+def score(probabilities, marks, patients, classes, thresholds=None):
+    return scores.score(probabilities, decide(probabilities, thresholds), marks, patients, classes, thresholds is None)
 
 
 def simulated(count, seed=0):
