@@ -190,6 +190,7 @@ class TrainingJob:
             reuse_freed_memory()
         elif self.settings.fast_gpu and isinstance(trainer.inferer, AutocastInferer):
             trainer.inferer.graphs = True
+            trainer.inferer.attach(trainer)
 
     def _steps(self, trainer: Any, method: SemiSupervisedHandler) -> int:
         settings, limits = self.settings, [self.settings.max_steps]
@@ -197,7 +198,7 @@ class TrainingJob:
             limits = [trainer.state.max_epochs * trainer.state.epoch_length, settings.max_epochs and settings.max_steps]
         if settings.max_minutes:
             counts = self.cohort.counts()
-            passes = (4 if method.safeguard else 2) * (settings.validations or 20) + 1
+            passes = (4 if method.companions else 2) * (settings.validations or 20) + 1
             scored = counts["labeled_val"] * passes + len(self.cohort.side("test"))
             scored += min(REFERENCE_CASES, counts["labeled_train"] + counts["unlabeled_train"])
             limits.append(steps_within(self.began + 60 * settings.max_minutes, trainer, method, scored))
@@ -213,7 +214,7 @@ class TrainingJob:
         log.info("\n".join([DEMONSTRATION] * settings.is_demo + [self.cohort.summary()]))
         validation = self.cohort.side("val", True)
         if record["settings"].get("safeguard") and method.unlabeled_loader is not None and len(validation):
-            method.safeguard = SafeguardHandler()
+            method.add_companion("safeguard", SafeguardHandler())
         self.speed_up(trainer)
         if record["steps"] is None:
             record |= {"steps": self._steps(trainer, method), "versions": {name: version(name) for name in PACKAGES}}

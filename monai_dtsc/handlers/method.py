@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Annotated, Any, ClassVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Protocol, get_args, get_origin
 
 import torch
 from ignite.engine import Engine, Events
@@ -14,15 +14,27 @@ from torch.utils._pytree import tree_map_only
 from monai_dtsc.arguments import Share, checked
 from monai_dtsc.errors import InputError
 from monai_dtsc.handlers.batches import endless, with_images
-from monai_dtsc.handlers.safeguard import SafeguardHandler
 from monai_dtsc.handlers.stateful import StatefulHandler
 from monai_dtsc.handlers.step import Step
 from monai_dtsc.handlers.teacher import EMATeacherHandler
-from monai_dtsc.networks import AutocastInferer, FeatureTap, unwrap
+from monai_dtsc.networks import FeatureTap, unwrap
 from monai_dtsc.networks.tap import plain
 from monai_dtsc.storage import FORMAT
 from monai_dtsc.tasks import MultiClass, MultiLabel, Task
 from monai_dtsc.transforms import default_perturbation
+
+
+class Companion(Protocol):
+    """Something that trains beside any method, on the same steps. It also has a `state_dict`."""
+
+    def start(self, engine: Any) -> None:
+        """Build the networks and attach to the trainer. Called once, before the first step's forward pass."""
+
+    def loss_terms(self, step: Step) -> dict[str, Tensor]:
+        """The terms to add to the loss, by name."""
+
+    def networks(self) -> dict[str, nn.Module]:
+        """The networks that are worth scoring."""
 
 
 @dataclass(eq=False, repr=False)
@@ -39,13 +51,20 @@ class SemiSupervisedHandler(StatefulHandler):
         feature_layer: the layer whose input is a case's features. The default is the last `Linear`.
         image_key: where a dictionary batch holds its images.
         seed: of the views. The default is torch's seed when training starts.
-        multi_label: whether the outputs are independent findings. The default is whether the trainer's loss is
-            `BCEWithLogitsLoss`.
+        task: what the outputs mean. The default is `MultiLabel` if the trainer's loss is `BCEWithLogitsLoss`.
+        multi_label: a short way to give `task`: whether the outputs are independent findings.
         ema: the decay of an averaged copy of the student, kept only to be scored; 0 for none. The default is 0.9
             for a method that has no teacher.
+
+    Attributes:
+        tasks: the kinds of task that the method takes. `takes_findings = False` is short for `(MultiClass,)`.
+        terms: the latest step's loss terms, by name.
+        rows_trained: how many cases the student has trained on so far, on this rank. A case counts once in each
+            step that draws it, however many views it gets.
     """
 
     default_ema: ClassVar[float] = 0.0
+    tasks: ClassVar[tuple[type[Task], ...]] = (MultiClass, MultiLabel)
     takes_findings: ClassVar[bool] = True
 
     unlabeled_loader: Iterable[Any] | None
@@ -54,8 +73,15 @@ class SemiSupervisedHandler(StatefulHandler):
     feature_layer: str | None = None
     image_key: str = CommonKeys.IMAGE.value
     seed: int | None = None
+    task: Task = None  # type: ignore[assignment]  # the first step settles it, before any method reads it
     multi_label: bool | None = None
     ema: Share | None = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "takes_findings" in vars(cls):
+            cls.tasks = (MultiClass, MultiLabel) if cls.takes_findings else (MultiClass,)
+        cls.takes_findings = MultiLabel in cls.tasks
 
     def __post_init__(self) -> None:
         StatefulHandler.__init__(self)
@@ -64,12 +90,15 @@ class SemiSupervisedHandler(StatefulHandler):
                 setattr(self, field.name, checked(field.name, field.type, getattr(self, field.name)))
         if self.perturb is None:
             self.perturb = default_perturbation()
-        if self.multi_label is not None:
-            self._choose_task(self.multi_label)
+        if self.task is not None:
+            self._take(self.task)
+        elif self.multi_label is not None:
+            self._take(MultiLabel() if self.multi_label else MultiClass())
         if decay := self.default_ema if self.ema is None else self.ema:
             self.keep("average", EMATeacherHandler(decay))
         self.terms: dict[str, Tensor] = {}
-        self.safeguard: SafeguardHandler | None = None
+        self.companions: dict[str, Companion] = {}
+        self.rows_trained = 0
         self._built = False
         self._tap: FeatureTap | None = None
         self._unlabeled: Iterator[Any] | None = None
@@ -93,17 +122,30 @@ class SemiSupervisedHandler(StatefulHandler):
         """The networks, besides the student, that are worth scoring."""
         return {"average": self.pieces["average"].network} if "average" in self.pieces else {}
 
+    def trains_on_unlabeled(self, step: Step) -> bool:
+        """Whether the student learns from this step's unlabelled rows. In a warm-up it may not."""
+        return True
+
+    def add_companion(self, name: str, companion: Companion) -> None:
+        """Train `companion` beside this method. Checkpoints hold its state under `name`."""
+        self.companions[name] = companion
+
+    def candidates(self) -> dict[str, nn.Module]:
+        """All networks to score besides the student: the companions' first, and then the method's own."""
+        owners = [*self.companions.values(), self]
+        return {name: network for owner in owners for name, network in owner.networks().items()}
+
     def rehearse(self) -> int:
         """Make this copy's first few steps typical, to time them. Returns how many more cases a run would score."""
         return 0
 
-    def _choose_task(self, multi_label: bool) -> None:
-        if multi_label and not self.takes_findings:
+    def _take(self, task: Task) -> None:
+        if not isinstance(task, self.tasks):
+            given, *taken = (kind.name.replace("_", "-") for kind in (task, *self.tasks))
             raise InputError(
-                f"{type(self).__name__} is for one class a case, and this data is multi-label. Choose another method."
+                f"{type(self).__name__} cannot train a {given} task, only {' or '.join(taken)}. Choose another method."
             )
-        self.multi_label = multi_label
-        self.task: Task = MultiLabel() if multi_label else MultiClass()
+        self.task, self.multi_label = task, task.multi_label
 
     def attach(self, engine: Engine) -> None:
         self._attach_parts(engine)
@@ -121,14 +163,14 @@ class SemiSupervisedHandler(StatefulHandler):
         if self._tap is None:
             self._tap = FeatureTap(unwrap(engine.network), self.feature_layer)
             self.seed = torch.initial_seed() if self.seed is None else self.seed
-            if self.multi_label is None:
-                self._choose_task(isinstance(engine.loss_function, nn.BCEWithLogitsLoss | MultiLabel))
+            if self.task is None:
+                findings = isinstance(engine.loss_function, nn.BCEWithLogitsLoss | MultiLabel)
+                self._take(MultiLabel() if findings else MultiClass())
             if self.unlabeled_loader is not None:
                 self._unlabeled = endless(self.unlabeled_loader, engine.state.iteration - 1)
-        if self.safeguard and "safeguard" not in self.pieces:
-            self.keep("safeguard", self.safeguard).start(engine)
-        if isinstance(engine.inferer, AutocastInferer):
-            engine.inferer.next_step()
+        for name, companion in self.companions.items():
+            if name not in self.pieces:
+                self.keep(name, companion).start(engine)
         self._step = step = Step(self, engine, self._unlabeled and next(self._unlabeled))
         step.student_view = self.student_input(step)
         engine.state.batch = with_images(step.batch, self.image_key, step.student_view)
@@ -159,21 +201,22 @@ class SemiSupervisedHandler(StatefulHandler):
                 self.build(step)
             self._attach_parts(engine, but=attached)
         with torch.autocast(device, enabled=False):
-            terms = self.loss_terms(step) | ({"labels_alone": self.safeguard.loss(step)} if self.safeguard else {})
+            terms = self.loss_terms(step)
+            for companion in self.companions.values():
+                terms = terms | companion.loss_terms(step)
+        self.rows_trained += len(step.images) if self.trains_on_unlabeled(step) else step.labeled
         output[CommonKeys.LOSS] = sum(terms.values(), step.supervised)
         self.terms = {name: term.detach() for name, term in {"supervised": step.supervised, **terms}.items()}
         output.update(self.terms)
 
-    def _finish(self, engine: Any) -> None:
-        if isinstance(engine.inferer, AutocastInferer):
-            engine.inferer.finish()
+    def _finish(self) -> None:
         if self._tap is not None:
             self._tap.remove()
         self._tap = self._unlabeled = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT, "seed": self.seed, "parts": super().state_dict()}
+        return {"format": FORMAT, "seed": self.seed, "rows_trained": self.rows_trained, "parts": super().state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.seed = state["seed"]
+        self.seed, self.rows_trained = state["seed"], state.get("rows_trained", 0)
         super().load_state_dict(state["parts"])

@@ -14,7 +14,10 @@ BASELINE_DECAY = 0.9
 
 
 class SafeguardHandler(HeadsHandler):
-    """A copy of the untrained student takes the batches, views and rates of a `supervised` run. It teaches nothing."""
+    """A copy of the untrained student takes the batches, views and rates of a `supervised` run. It teaches nothing.
+
+    Add it to a method with `method.add_companion("safeguard", SafeguardHandler())`.
+    """
 
     def start(self, engine: Any) -> None:
         self.attach(engine)
@@ -23,9 +26,9 @@ class SafeguardHandler(HeadsHandler):
         self.average.follow("network", self["baseline"])
         self.pieces["optimizer"].register_step_post_hook(lambda *_: self.average.update(engine.state.iteration))
 
-    def loss(self, step: Step) -> Tensor:
+    def loss_terms(self, step: Step) -> dict[str, Tensor]:
         logits = step.run(self["baseline"], step.view(0, images=step.images[: step.labeled])).logits
-        return step.engine.loss_function(logits, step.labels)
+        return {"labels_alone": step.engine.loss_function(logits, step.labels)}
 
     def networks(self) -> dict[str, nn.Module]:
         return {f"{LABELS_ALONE}, averaged": self.average.network, LABELS_ALONE: self["baseline"]}

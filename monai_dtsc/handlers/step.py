@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -18,8 +18,14 @@ from monai_dtsc.networks.volumes import repeat_slices
 from monai_dtsc.seeds import derive_seed
 from monai_dtsc.transforms import make_view
 
-if TYPE_CHECKING:
-    from monai_dtsc.handlers.method import SemiSupervisedHandler
+
+class StepOptions(Protocol):
+    """The arguments of a method that its steps read."""
+
+    perturb: Callable[..., Any] | None
+    feature_layer: str | None
+    image_key: str
+    seed: int | None
 
 
 class Step:
@@ -39,7 +45,7 @@ class Step:
     student: Output
     supervised: Tensor
 
-    def __init__(self, method: "SemiSupervisedHandler", engine: Any, unlabeled: Any) -> None:
+    def __init__(self, method: StepOptions, engine: Any, unlabeled: Any) -> None:
         self.engine, self.batch, self._method = engine, engine.state.batch, method
         self.progress = progress(engine)
         self.seed = derive_seed(method.seed or 0, engine.state.iteration)

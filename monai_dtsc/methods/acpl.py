@@ -101,13 +101,16 @@ class ACPLHandler(WithTeacher):
             torch.cat([added.anchors, lonely]),
         )
 
+    def trains_on_unlabeled(self, step: Step) -> bool:
+        return len(self.added.cases) > 0
+
     def student_input(self, step: Step) -> Tensor:
         added = self.added
         self.labeled = self.labeled or Cases(step.engine.data_loader, type(self).__name__)
         if step.progress >= self.warm_up + (1 - self.warm_up) * added.rounds / self.rounds:
             added.cases, added.labels, added.anchors = ranks.on_first(lambda: self._round(step))
             added.rounds += 1
-        if not len(added.cases):
+        if not self.trains_on_unlabeled(step):
             return step.labeled_view(0)
         random, rows = np.random.default_rng(step.seed_for("cases")), len(step.images) - step.labeled
         self.drawn = random.integers(len(added.cases), size=(rows, ranks.world_size()))[:, ranks.rank()]

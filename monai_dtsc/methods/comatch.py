@@ -13,6 +13,7 @@ from monai_dtsc.handlers.queues import Ring
 from monai_dtsc.losses.consistency import confident
 from monai_dtsc.methods.fixmatch import FixMatchHandler
 from monai_dtsc.networks import mlp
+from monai_dtsc.tasks import MultiClass
 
 KEY_WIDTH, ALIGNED_BATCHES = 64, 32
 
@@ -34,7 +35,7 @@ class CoMatchHandler(FixMatchHandler):
     """
 
     strong_views = 2
-    takes_findings = False
+    tasks = (MultiClass,)
 
     graph_weight: Weight = 1.0
     graph_threshold: Share = 0.8

@@ -11,6 +11,7 @@ from monai_dtsc.handlers import HeadsHandler, QueueHandler, Step
 from monai_dtsc.losses.consistency import kl_divergence
 from monai_dtsc.losses.masked import masked_logits, masked_mean
 from monai_dtsc.methods.src_mt import LateTeacher
+from monai_dtsc.tasks import MultiClass
 
 KEY_WIDTH = 128
 
@@ -30,7 +31,7 @@ class CRCKDHandler(LateTeacher):
         negatives: K. The mean over the bank's other classes stands for so many draws from them.
     """
 
-    takes_findings = False
+    tasks = (MultiClass,)
 
     distillation_weight: Weight = 0.1
     relation_weight: Weight = 1.0

@@ -45,9 +45,12 @@ class DTSCPlusHandler(WithTeacher):
             copies = {name: sibling(step.network, keep_bias=True) for name in self.names}
             self.others.build(step.engine, **copies)
 
+    def trains_on_unlabeled(self, step: Step) -> bool:
+        return step.progress >= self.warm_up
+
     def student_input(self, step: Step) -> Tensor:
         labeled = step.view(0, images=step.images[: step.labeled])
-        return labeled if step.progress < self.warm_up else torch.cat([labeled, step.unlabeled_view(0)])
+        return torch.cat([labeled, step.unlabeled_view(0)]) if self.trains_on_unlabeled(step) else labeled
 
     def _train_colleagues(self, step: Step) -> dict[str, Tensor]:
         self.others.pace = min(1, 2 * (1 - step.progress / self.warm_up))  # they settle before they are asked
@@ -57,7 +60,7 @@ class DTSCPlusHandler(WithTeacher):
         }
 
     def loss_terms(self, step: Step) -> dict[str, Tensor]:
-        if step.progress < self.warm_up:
+        if not self.trains_on_unlabeled(step):
             return self._train_colleagues(step)
         self.others.stop()
         logits, features = (rows[step.labeled :] for rows in step.student)

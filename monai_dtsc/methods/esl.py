@@ -14,6 +14,7 @@ from monai_dtsc.handlers.clock import run_decay
 from monai_dtsc.losses.consistency import confident, one_hot
 from monai_dtsc.losses.masked import masked_mean
 from monai_dtsc.networks import mlp
+from monai_dtsc.tasks import MultiClass
 
 KEY_WIDTH, NEGATIVES = 128, 255
 
@@ -39,7 +40,7 @@ class ESLHandler(WithTeacher, WithStrongViews):
         prototypes: sub-classes of each class. K-means finds them after the share `warm_up` of the run.
     """
 
-    takes_findings = False
+    tasks = (MultiClass,)
 
     weight: Weight = 0.2
     contrast_weight: Weight = 0.1

@@ -12,6 +12,7 @@ from monai_dtsc.errors import InputError
 from monai_dtsc.handlers import HeadsHandler, SemiSupervisedHandler, Step
 from monai_dtsc.losses import NoTeacherLoss
 from monai_dtsc.networks import sibling
+from monai_dtsc.tasks import MultiClass
 
 
 @dataclass(kw_only=True, eq=False)
@@ -66,7 +67,7 @@ class NoTeacherGAHandler(NoTeacherHandler):
             Then γ is estimated from it, the labels drawn so far, and the sizes of the two datasets.
     """
 
-    takes_findings = False
+    tasks = (MultiClass,)
 
     gamma: Sequence[float] | None = None
     prevalence: Sequence[float] | None = None

@@ -12,6 +12,7 @@ from monai_dtsc.losses.consistency import one_hot
 from monai_dtsc.losses.masked import masked_logits, masked_mean
 from monai_dtsc.methods.src_mt import ClassWeighted
 from monai_dtsc.networks import mlp
+from monai_dtsc.tasks import MultiClass
 
 KEY_WIDTH, LOOK_AHEAD = 128, 0.001
 
@@ -27,7 +28,7 @@ def reliable_contrast(keys: Tensor, labels: Tensor, weights: Tensor, filled: Ten
 class RACMTHandler(ClassWeighted):
     """Mean Teacher with contrast, where a small network learns how far to rely on each unlabelled row."""
 
-    takes_findings = False
+    tasks = (MultiClass,)
 
     contrast_weight: Weight = 0.05
     temperature: Positive = 0.5

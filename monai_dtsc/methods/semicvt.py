@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from monai_dtsc.arguments import Share, Weight
 from monai_dtsc.handlers import HeadsHandler, Step, WithTeacher
 from monai_dtsc.networks import Output, sibling
+from monai_dtsc.tasks import MultiClass
 
 
 def _graphs(features: Tensor, logits: Tensor) -> list[Tensor]:
@@ -35,7 +36,7 @@ class SemiCVTHandler(WithTeacher):
     """
 
     published_decay = 0.99
-    takes_findings = False
+    tasks = (MultiClass,)
 
     weight: Weight = 1.0
     graph_weight: Weight = 0.1
@@ -51,11 +52,14 @@ class SemiCVTHandler(WithTeacher):
         self.others.build(step.engine, network2=sibling(step.network, self.reinitialize), **projections)
         self.teacher.follow("network2", self.others["network2"])
 
+    def trains_on_unlabeled(self, step: Step) -> bool:
+        return step.progress >= self.warm_up
+
     def loss_terms(self, step: Step) -> dict[str, Tensor]:
         students, labeled = [step.student, step.run(self.others["network2"], step.student_view)], step.labeled
         step.supervised = step.supervised / 2
         terms = {"supervised2": self.task(students[1].logits[:labeled], step.labels) / 2}
-        if step.progress < self.warm_up:
+        if not self.trains_on_unlabeled(step):
             return terms
         view = step.view(1)
         teachers = [self.teach(step, view), step.run(self.teacher.pieces["network2"], view)]

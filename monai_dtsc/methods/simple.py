@@ -8,6 +8,7 @@ from torch import Tensor
 from monai_dtsc.arguments import Count, Positive, Share, Weight
 from monai_dtsc.handlers import Step, WithStrongViews, WithTeacher
 from monai_dtsc.losses.consistency import confident, sharpened_mean
+from monai_dtsc.tasks import MultiClass
 
 
 def pair_loss(guess: Tensor, student: Tensor, kept: Tensor, threshold: float) -> Tensor:
@@ -26,7 +27,7 @@ class SimPLEHandler(WithTeacher, WithStrongViews):
         weight, pair_weight: the paper's 75 for CIFAR-10 collapses a short run on few classes.
     """
 
-    takes_findings = False
+    tasks = (MultiClass,)
 
     weak_views: Count = 2
     strong_views: Count = 7

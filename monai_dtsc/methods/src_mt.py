@@ -26,8 +26,11 @@ class LateTeacher(WithTeacher):
     warm_up: Share = 0.2
     ramp: Share = 0.3
 
+    def trains_on_unlabeled(self, step: Step) -> bool:
+        return step.progress >= self.warm_up
+
     def strength(self, step: Step) -> float:
-        return gaussian_ramp(step.progress, self.ramp) * (step.progress >= self.warm_up)
+        return gaussian_ramp(step.progress, self.ramp) if self.trains_on_unlabeled(step) else 0.0
 
 
 @dataclass(kw_only=True, eq=False)
@@ -41,7 +44,7 @@ class ClassWeighted(LateTeacher):
     def row_errors(self, step: Step, student: Tensor, teacher: Tensor) -> Tensor:
         """From logits. Call it once a step."""
         errors = (self.task.probabilities(student) - self.task.probabilities(teacher)).square()
-        if not self.multi_label:
+        if not self.task.multi_label:
             errors = errors / self.shares.update(self.task.targets(step.labels, student.shape[1])[0])
         return errors.sum(dim=1)
 

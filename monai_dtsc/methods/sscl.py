@@ -9,6 +9,7 @@ from torch import Tensor
 from monai_dtsc.arguments import Count, Share, Weight
 from monai_dtsc.handlers import HeadsHandler, QueueHandler, Step, WithStrongViews, WithTeacher
 from monai_dtsc.networks import mlp
+from monai_dtsc.tasks import MultiClass
 
 KEY_WIDTH, EDGE = 128, 1e-4
 
@@ -33,7 +34,7 @@ class SSCLHandler(WithTeacher, WithStrongViews):
     """
 
     published_decay = 0.99
-    takes_findings = False
+    tasks = (MultiClass,)
 
     contrast_weight: Weight = 8.0
     label_weight: Weight = 2.0

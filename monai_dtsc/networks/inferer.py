@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from ignite.engine import Engine, Events
 from ignite.utils import apply_to_tensor
 from monai.inferers import Inferer
 from torch import Tensor, nn
@@ -50,12 +51,18 @@ class AutocastInferer(Inferer):
 
     Args:
         enabled: bfloat16.
-        graphs: on one GPU, and beside one of our methods, replay the passes of a `Classifier` as CUDA graphs.
+        graphs: on one GPU, once attached to the trainer, replay the passes of a `Classifier` as CUDA graphs.
     """
 
     def __init__(self, enabled: bool = True, graphs: bool = False) -> None:
         self.enabled, self.graphs = enabled, graphs
         self._replays: Replays | None = None
+
+    def attach(self, engine: Engine) -> None:
+        """Follow the trainer's steps, which `graphs` needs."""
+        if not engine.has_event_handler(self.next_step, Events.GET_BATCH_COMPLETED):
+            engine.add_event_handler(Events.GET_BATCH_COMPLETED, self.next_step)  # before any handler's own pass
+            engine.add_event_handler(Events.COMPLETED, self.finish)
 
     def next_step(self) -> None:
         if self.graphs and ranks.world_size() == 1:

@@ -39,7 +39,7 @@ def steps_within(deadline: float, trainer: Any, method: SemiSupervisedHandler, s
         trainer.loss_function,
         epoch_length=WARM_STEPS + TIMED_STEPS,
         inferer=trainer.inferer,
-        train_handlers=[method],
+        train_handlers=[method, trainer.inferer] if hasattr(trainer.inferer, "attach") else [method],
         amp=trainer.amp,
         decollate=False,
     )

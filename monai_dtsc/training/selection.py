@@ -63,8 +63,7 @@ class SelectionHandler:
         if step * self.times // total == (step - 1) * self.times // total:
             return
         self.training_log.read()
-        baselines = self.method.safeguard.networks() if self.method.safeguard else {}
-        networks = {**baselines, **self.method.networks(), "student": unwrap(engine.network)}
+        networks = {**self.method.candidates(), "student": unwrap(engine.network)}
         ranks.copy_from_first([buffer for buffer in networks["student"].buffers() if buffer.is_floating_point()])
         outputs = {name: self.predict(network) for name, network in networks.items() if len(self.marks)}
         scores = {name: auc for name, p in outputs.items() if not math.isnan(auc := mean_auc(p, self.marks))}

@@ -34,7 +34,8 @@ def trained(name, replay, backbone="small", bf16=False, change=lambda network: N
     method = METHODS[name](batches(2, 6, 1, (1, 32, 32)), seed=0, **OPTIONS.get(name, {}))
     parts = (batches(4, 4, 0, (1, 32, 32)), network, torch.optim.SGD(network.parameters(), 0.01), nn.CrossEntropyLoss())
     inferer = AutocastInferer(bf16, graphs=replay)
-    SupervisedTrainer("cuda", 4, *parts, inferer=inferer, train_handlers=[method], decollate=False, **options).run()
+    handlers = [method, inferer]
+    SupervisedTrainer("cuda", 4, *parts, inferer=inferer, train_handlers=handlers, decollate=False, **options).run()
     return [each.state_dict() for each in (network, *method.networks().values())]
 
 
