@@ -38,6 +38,17 @@ def contact_sheet(cohort: Cohort, perturb: Any) -> Image.Image:
     return sheet
 
 
+def _leaks(cohort: Cohort) -> str:
+    if cohort.leaky:
+        return "yes"
+    if cohort.verified:
+        return "none found"
+    return (
+        "cannot tell, because some cases have no patient id. "
+        "Give the ids in a patient column of the table, or with patient_pattern"
+    )
+
+
 def check(folder: str, bundle: str | None, sheet: Path, keys: dict[str, Any]) -> None:
     config = read_bundle(bundle)
     if Path(folder).is_dir() and sheet.resolve().is_relative_to(Path(folder).resolve()):
@@ -52,7 +63,7 @@ def check(folder: str, bundle: str | None, sheet: Path, keys: dict[str, Any]) ->
     with atomic(sheet) as file:
         contact_sheet(cohort, perturb).save(file, "PNG")
     skipped = cohort.left_out["note"].str.startswith("skipped").sum()
-    log.info(f"Unreadable or missing: {skipped}. Leaks: {'yes' if cohort.leaky else 'none found'}.")
+    log.info(f"Unreadable or missing: {skipped}. Leaks: {_leaks(cohort)}.")
     log.info(f"Cases and their views: {sheet}")
 
     refusals = []

@@ -25,6 +25,7 @@ from monai_dtsc.data.labels.sources import (
 from monai_dtsc.data.labels.spelling import tidy
 from monai_dtsc.data.labels.tables import TABLE_ENDINGS
 from monai_dtsc.data.settings import ReadSettings
+from monai_dtsc.data.splits.likely_patients import likely_patients
 from monai_dtsc.errors import InputError, some, unknown
 from monai_dtsc.tasks import MultiClass, MultiLabel, Task
 
@@ -144,4 +145,5 @@ def read_catalog(settings: ReadSettings, cache: Cache | None = None, known: Sequ
     for column in ID_COLUMNS:
         cases[column] = real_ids(cases[column]) if column in cases else ""
         cases["patient"] = cases["patient"].where(cases["patient"] != "", cases[column])
+    cases["likely_patient"] = likely_patients(cases, settings)
     return replace(catalog, cases=cases)

@@ -7,6 +7,7 @@ import pandas as pd
 
 from monai_dtsc.errors import InputError
 
+NO_PATTERN = "none"  # as patient_pattern: the paths name no patient
 _CONVENTIONS = re.compile(
     r"(?<![a-z0-9])(sub-[a-z0-9]+)"  # BIDS
     r"|(?<!\d)(\d{3}_S_\d{4,5})(?!\d)"  # ADNI
@@ -15,7 +16,7 @@ _CONVENTIONS = re.compile(
 )
 # Kermany's chest X-rays: ids restart in each subtype, and in the test folder. Its val folder was cut from train.
 _KERMANY = re.compile(r"(?:^|/)(?:person(\d+)_(bacteria|virus)_[\d_]+|((?:NORMAL2-)?IM-\d{4})-[\d-]+)\.jpe?g$")
-_PLACEHOLDERS = re.compile(r"|anon|anonymous|anonymi[sz]ed|unknown|none|null|nan|n/a|#n/a|removed|[-?_.*x]+")
+_PLACEHOLDERS = re.compile(r"|anon|anonymous|anonymi[sz]ed|unknown|none|null|nan|#?n/?a|missing|removed|[-?_.*x]+")
 
 
 def canonical_id(text: str) -> str:
@@ -42,6 +43,9 @@ def patient_in_name(path: str, pattern: str | None) -> str:
 
 
 def named_patients(paths: pd.Series, pattern: str | None) -> list[str]:
+    """Return the id in each case's first path, or "", by the user's pattern or else by a known convention."""
+    if pattern == NO_PATTERN:
+        return [""] * len(paths)
     names = [patient_in_name(files[0], pattern) for files in paths]
     if pattern and names and not any(names):
         raise InputError(f"patient_pattern {pattern} matches no path, such as {paths.iloc[0][0]}. Correct it.")
@@ -49,7 +53,7 @@ def named_patients(paths: pd.Series, pattern: str | None) -> list[str]:
 
 
 def real_ids(ids: pd.Series) -> pd.Series:
-    """Without placeholders. The only id, where most cases have it, is one."""
+    """Blank the placeholders among the ids. The only id in the data is one too, if most cases have it."""
     ids = ids.where([not _PLACEHOLDERS.fullmatch(text.lower()) for text in ids], "")
     given = ids[ids != ""]
     return ids.where(ids == "", "") if given.nunique() == 1 and len(given) > max(1, len(ids) / 2) else ids

@@ -16,6 +16,7 @@ from monai_dtsc.tasks import Task
 
 log = logging.getLogger(__name__)
 CHANCE_LIKENESS = 0.02  # the share of held-out cases that may resemble a training case before a split is refused
+_NOT_PATIENTS = " If the groups that the log names are not patients, pass --patient_pattern none --patient_column none."
 
 
 def column_named(cases: pd.DataFrame, name: str) -> pd.Series:
@@ -56,7 +57,10 @@ def _check_given(cases: pd.DataFrame, allow_leaks: bool) -> bool:
     """Refuse a given split that leaks, or return whether it does."""
     crossing, what = _crossing(cases, "certain"), "patients or identical images"
     if crossing.empty:
-        crossing, what = _crossing(cases, "group"), "near-copies (neighbouring slices, repeated shots or one subfolder)"
+        crossing, what = (
+            _crossing(cases, "group"),
+            "near-copies (neighbouring slices, repeated shots) or likely patients",
+        )
         if (crossing["split"] != "train").sum() <= CHANCE_LIKENESS * cases["split"].isin(["val", "test"]).sum():
             claim = crossing["split"].map({"train": 0, "val": 1, "test": 2})
             yielding = crossing.index[claim < claim.groupby(crossing["group"]).transform("max")]
@@ -64,6 +68,7 @@ def _check_given(cases: pd.DataFrame, allow_leaks: bool) -> bool:
             return False
     if not allow_leaks:
         column = "certain" if what.startswith("patients") else "group"
+        guessed = column == "group" and (crossing["likely_patient"] != "").any()
         firsts = crossing.drop_duplicates([column, "split"])
         examples = [
             " and ".join(f"{image} ({side})" for image, side in group[["image", "split"]].to_numpy()[:2])
@@ -72,7 +77,7 @@ def _check_given(cases: pd.DataFrame, allow_leaks: bool) -> bool:
         raise InputError(
             f"The given split has {what} on two sides, in {crossing[column].nunique()} groups: {'; '.join(examples)}. "
             "Its scores would be too high. Split afresh with --resplit true, or keep it with --allow_leaks true, "
-            "which marks every output as leaky."
+            "which marks every output as leaky." + (_NOT_PATIENTS if guessed else "")
         )
     return True
 
