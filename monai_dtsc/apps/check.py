@@ -17,6 +17,7 @@ from monai_dtsc.reports.pages import as_image
 from monai_dtsc.storage import atomic
 from monai_dtsc.training.settings import TrainSettings
 from monai_dtsc.transforms import default_perturbation, make_view
+from monai_dtsc.transforms.layout import SPACING_KEY, Layout
 
 log = logging.getLogger(__name__)
 CASES, VIEWS, COLUMNS, CAPTION = 18, 3, 3, 16
@@ -26,8 +27,9 @@ def contact_sheet(cohort: Cohort, perturb: Any) -> Image.Image:
     """Training cases, with the classes taking turns. Each is followed by its views."""
     cases = cohort.side("train").sample(frac=1, random_state=0)
     cases = cases.iloc[round_robin(cases["label"].to_numpy())[:CASES]].sort_values("label")
-    batch = cohort.dataset(cases)[range(len(cases))]["image"]
-    views = [batch, *(make_view(perturb, batch, seed) for seed in range(VIEWS))]
+    batch = cohort.dataset(cases)[range(len(cases))]
+    layout = Layout(spacing=batch.get(SPACING_KEY))
+    views = [batch["image"], *(make_view(perturb, batch["image"], seed, layout) for seed in range(VIEWS))]
     width, height = (VIEWS + 1) * PREVIEW + CAPTION, PREVIEW + CAPTION + 6
     sheet = Image.new("RGB", (COLUMNS * width, -(-len(cases) // COLUMNS) * height), "white")
     for place, (image, label) in enumerate(cases[["image", "label"]].to_numpy()):

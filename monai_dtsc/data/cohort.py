@@ -54,7 +54,7 @@ class Cohort:
 
     def dataset(self, cases: pd.DataFrame, labeled: bool = False) -> CaseDataset:
         labels = self.task.as_labels(self.marks(cases)) if labeled else None
-        return CaseDataset(cases["segment"].to_numpy(), cases["slot"].to_numpy(), labels)
+        return CaseDataset(cases["segment"].to_numpy(), cases["slot"].to_numpy(), labels, self.preprocess.spacing)
 
     def counts(self) -> dict[str, Any]:
         counts = {f"labeled_{side}": len(self.side(side, True)) for side in ("train", "val", "test")}

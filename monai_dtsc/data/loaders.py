@@ -14,16 +14,26 @@ from monai_dtsc import ranks
 from monai_dtsc.data.cache import read_cached
 from monai_dtsc.errors import InputError
 from monai_dtsc.seeds import derive_seed
+from monai_dtsc.transforms.layout import SPACING_KEY
 from monai_dtsc.transforms.preprocess import to_unit
 
 RESIDENT_SHARE = 0.15  # of a GPU's free memory, for each dataset
 
 
 class CaseDataset(Dataset):
-    """Cached cases, as {"image", "index"} and "label" if `labels` is given. A list of indices gives a whole batch."""
+    """Cached cases, as {"image", "index"} and "label" if `labels` is given. A list of indices gives a whole batch.
 
-    def __init__(self, segments: np.ndarray, slots: np.ndarray, labels: Tensor | None = None) -> None:
-        self.segments, self.slots, self.labels = segments, slots, labels
+    If `spacing` is given, each case also carries it, so that its views are rotated without being stretched.
+    """
+
+    def __init__(
+        self,
+        segments: np.ndarray,
+        slots: np.ndarray,
+        labels: Tensor | None = None,
+        spacing: Sequence[float] | None = None,
+    ) -> None:
+        self.segments, self.slots, self.labels, self.spacing = segments, slots, labels, spacing
         self.gpu: torch.device | None = None  # where a StepLoader may keep its pixels
 
     def __len__(self) -> int:
@@ -34,6 +44,8 @@ class CaseDataset(Dataset):
 
     def _batch(self, rows: Any, stored: Tensor) -> dict[str, Tensor]:
         batch = {"image": to_unit(stored), "index": torch.tensor(rows)}
+        if self.spacing is not None:
+            batch[SPACING_KEY] = torch.tensor(self.spacing).repeat(len(rows), 1)
         return batch if self.labels is None else batch | {"label": self.labels[batch["index"]]}
 
     def __getitem__(self, index: int | Sequence[int] | np.ndarray) -> dict[str, Tensor]:

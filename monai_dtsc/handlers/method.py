@@ -1,6 +1,7 @@
 """The wiring between a semi-supervised method and an unmodified `SupervisedTrainer`."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, Any, ClassVar, Protocol, get_args, get_origin
 
@@ -9,19 +10,24 @@ from ignite.engine import Engine, Events
 from monai.engines import IterationEvents
 from monai.utils import CommonKeys
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from monai_dtsc.arguments import Share, checked
 from monai_dtsc.errors import InputError
-from monai_dtsc.handlers.batches import endless, with_images
+from monai_dtsc.handlers.batches import endless, first_rows, with_images
 from monai_dtsc.handlers.stateful import StatefulHandler
 from monai_dtsc.handlers.step import Step
 from monai_dtsc.handlers.teacher import EMATeacherHandler
-from monai_dtsc.networks import FeatureTap, unwrap
+from monai_dtsc.networks import FeatureTap, clean_copy
 from monai_dtsc.networks.tap import plain
 from monai_dtsc.storage import FORMAT
 from monai_dtsc.tasks import MultiClass, MultiLabel, Task
+from monai_dtsc.tasks.recognition import STOCK_LOSSES, recognize, refuse_masks
 from monai_dtsc.transforms import default_perturbation
+
+
+def _same_random_state(step: Step) -> AbstractContextManager[Any]:
+    """Leaves torch's random state as it was."""
+    return torch.random.fork_rng([step.images.device] if step.images.is_cuda else [])
 
 
 class Companion(Protocol):
@@ -51,7 +57,7 @@ class SemiSupervisedHandler(StatefulHandler):
         feature_layer: the layer whose input is a case's features. The default is the last `Linear`.
         image_key: where a dictionary batch holds its images.
         seed: of the views. The default is torch's seed when training starts.
-        task: what the outputs mean. The default is `MultiLabel` if the trainer's loss is `BCEWithLogitsLoss`.
+        task: what the outputs mean. The default is told from the trainer's loss and labels, at the first step.
         multi_label: a short way to give `task`: whether the outputs are independent findings.
         ema: the decay of an averaged copy of the student, kept only to be scored; 0 for none. The default is 0.9
             for a method that has no teacher.
@@ -147,6 +153,29 @@ class SemiSupervisedHandler(StatefulHandler):
             )
         self.task, self.multi_label = task, task.multi_label
 
+    def _settle_task(self, step: Step) -> None:
+        """Refuse what no method can train, and tell the task from the loss and the labels unless it was given."""
+        loss, labels = step.engine.loss_function, step.prepared[1]
+        refuse_masks(labels)
+        found: Task | None
+        if isinstance(loss, Task):
+            found = loss
+        elif type(loss) in STOCK_LOSSES:
+            found = STOCK_LOSSES[type(loss)]()
+        else:
+            with torch.no_grad(), _same_random_state(step):  # a trial on a copy leaves training as it would have been
+                view = step.view(0)
+                prediction = step.infer(clean_copy(step.network).train(), view)
+                found = recognize(loss, first_rows(prediction, step.labeled, len(view)), labels)
+        if self.task is None:
+            if found is None:
+                raise InputError(
+                    f"{type(self).__name__} cannot tell from the trainer's loss and labels what the outputs mean. Give "
+                    "multi_label=False if they are the logits of one class a case, or multi_label=True if each is the "
+                    "logit of a finding. Other tasks, such as regression, cannot be trained."
+                )
+            self._take(found)
+
     def attach(self, engine: Engine) -> None:
         self._attach_parts(engine)
         engine.add_event_handler(Events.ITERATION_STARTED, self._widen)
@@ -160,18 +189,18 @@ class SemiSupervisedHandler(StatefulHandler):
                 piece.attach(engine)
 
     def _widen(self, engine: Any) -> None:
-        if self._tap is None:
-            self._tap = FeatureTap(unwrap(engine.network), self.feature_layer)
+        starting = self._tap is None
+        if starting:
             self.seed = torch.initial_seed() if self.seed is None else self.seed
-            if self.task is None:
-                findings = isinstance(engine.loss_function, nn.BCEWithLogitsLoss | MultiLabel)
-                self._take(MultiLabel() if findings else MultiClass())
             if self.unlabeled_loader is not None:
                 self._unlabeled = endless(self.unlabeled_loader, engine.state.iteration - 1)
+        self._step = step = Step(self, engine, self._unlabeled and next(self._unlabeled))
+        if starting:
+            self._settle_task(step)
+            self._tap = FeatureTap(step.network, self.feature_layer)
         for name, companion in self.companions.items():
             if name not in self.pieces:
                 self.keep(name, companion).start(engine)
-        self._step = step = Step(self, engine, self._unlabeled and next(self._unlabeled))
         step.student_view = self.student_input(step)
         engine.state.batch = with_images(step.batch, self.image_key, step.student_view)
 
@@ -179,12 +208,12 @@ class SemiSupervisedHandler(StatefulHandler):
         assert self._tap is not None
         step, output = self._step, engine.state.output
         step.student = self._tap.read(output[CommonKeys.PRED])
-        rows = len(step.student_view)
-        output[CommonKeys.PRED] = tree_map_only(
-            Tensor,
-            lambda tensor: tensor[: step.labeled] if tensor.shape[:1] == (rows,) else tensor,
-            output[CommonKeys.PRED],
-        )
+        if step.student.logits.shape[1] < self.task.min_classes:
+            raise InputError(
+                "The network has one output, and the softmax of one logit is always 1. Use a sigmoid loss with "
+                "multi_label=True, or give the network one output for each class."
+            )
+        output[CommonKeys.PRED] = first_rows(output[CommonKeys.PRED], step.labeled, len(step.student_view))
         engine.state.batch = step.batch
         output[CommonKeys.IMAGE] = step.prepared[0]
 
@@ -196,8 +225,8 @@ class SemiSupervisedHandler(StatefulHandler):
         step.supervised = plain(output[CommonKeys.LOSS]).float()
         if not self._built:
             self._built = True
-            attached, gpus = set(self.pieces), [step.images.device] * step.images.is_cuda
-            with torch.random.fork_rng(gpus):  # a resumed run builds at another step
+            attached = set(self.pieces)
+            with _same_random_state(step):  # a resumed run builds at another step
                 self.build(step)
             self._attach_parts(engine, but=attached)
         with torch.autocast(device, enabled=False):

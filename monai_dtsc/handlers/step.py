@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -10,13 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from monai_dtsc.errors import InputError
-from monai_dtsc.handlers.batches import images_of, with_images
+from monai_dtsc.handlers.batches import images_of, joined_spacing, labels_of, with_images
 from monai_dtsc.handlers.clock import progress
 from monai_dtsc.networks import FeatureTap, Output, SlicePooling, frozen_statistics, unwrap
-from monai_dtsc.networks.tap import feature_reader, plain
+from monai_dtsc.networks.tap import feature_reader
 from monai_dtsc.networks.volumes import repeat_slices
 from monai_dtsc.seeds import derive_seed
 from monai_dtsc.transforms import make_view
+from monai_dtsc.transforms.layout import Layout
 
 
 class StepOptions(Protocol):
@@ -33,6 +35,7 @@ class Step:
 
     Attributes:
         images: the labelled rows and then the unlabelled ones, before any perturbation.
+        layout: their axes and spacing.
         labeled: how many rows are labelled.
         progress: the share of the run that is done.
         student_view: the method's `student_input`: view 0 of all rows, unless it says otherwise.
@@ -52,10 +55,10 @@ class Step:
         self.autocast: dict[str, Any] = {"enabled": False}  # the trainer's is known after its forward pass
         self.network = unwrap(engine.network)
         self.labeled = len(images_of(self.batch, method.image_key))
-        self.images = self.joined([batch for batch in (self.batch, unlabeled) if batch is not None])
+        self.images, self.layout = self.joined([batch for batch in (self.batch, unlabeled) if batch is not None])
 
-    def joined(self, batches: Sequence[Any]) -> Tensor:
-        """The images of a labelled and an unlabelled batch, on the device."""
+    def joined(self, batches: Sequence[Any]) -> tuple[Tensor, Layout]:
+        """The images of a labelled and an unlabelled batch, on the device, and their layout."""
         images = [images_of(batch, self._method.image_key) for batch in batches]
         if images[0].shape[1:] != images[-1].shape[1:] and any(
             isinstance(module, SlicePooling) for module in self.network.modules()
@@ -66,7 +69,11 @@ class Step:
                 f"Labelled cases have shape {tuple(images[0].shape[1:])} and unlabelled ones "
                 f"{tuple(images[-1].shape[1:])}. Give both loaders the same preprocessing."
             )
-        return torch.cat([rows.to(self.engine.state.device, non_blocking=True).float() for rows in images])
+        joined = torch.cat([rows.to(self.engine.state.device, non_blocking=True).float() for rows in images])
+        layout = Layout.taken_by(self.network, joined)
+        if not (layout.bags or layout.channels_last):  # or an affine would describe other axes
+            layout = replace(layout, spacing=joined_spacing(batches, self._method.image_key))
+        return joined, layout
 
     @cached_property
     def prepared(self) -> Any:
@@ -75,7 +82,7 @@ class Step:
 
     @property
     def labels(self) -> Tensor:
-        return plain(self.prepared[1])
+        return labels_of(self.prepared)
 
     def prepare(self, batch: Any) -> Any:
         engine = self.engine
@@ -84,31 +91,47 @@ class Step:
     def seed_for(self, *purpose: int | str) -> int:
         return derive_seed(self.seed, *purpose)
 
-    def view(self, number: int, perturb: Callable[..., Any] | None = None, images: Tensor | None = None) -> Tensor:
-        """All rows, perturbed. Views with different numbers are independent; the same number gives the same view."""
+    def view(
+        self,
+        number: int,
+        perturb: Callable[..., Any] | None = None,
+        images: Tensor | None = None,
+        layout: Layout | None = None,
+    ) -> Tensor:
+        """All rows, perturbed. Views with different numbers are independent; the same number gives the same view.
+
+        `images` takes the place of the step's rows. Without their `layout`, they have that of its first rows.
+        """
         perturb = perturb or self._method.perturb
         assert perturb is not None
-        return make_view(perturb, self.images if images is None else images, self.seed_for(number))
+        images = self.images if images is None else images
+        return make_view(perturb, images, self.seed_for(number), layout or self.layout.rows(slice(len(images))))
 
     def labeled_view(self, number: int) -> Tensor:
         return self.view(derive_seed("labeled", number), images=self.images[: self.labeled])
 
     def unlabeled_view(self, number: int) -> Tensor:
-        return self.view(derive_seed("unlabeled", number), images=self.images[self.labeled :])
+        rows = slice(self.labeled, None)
+        return self.view(derive_seed("unlabeled", number), images=self.images[rows], layout=self.layout.rows(rows))
+
+    def infer(self, network: nn.Module, images: Tensor) -> Any:
+        """What any network returns, with the trainer's own `prepare_batch`, inferer and precision."""
+        inputs, _, *rest = self.prepare(with_images(self.batch, self._method.image_key, images))
+        args, kwargs = rest or ((), {})
+        # Some versions of torch reuse weights that were cast without gradients, and later passes then train nothing.
+        with torch.autocast(images.device.type, **self.autocast, cache_enabled=torch.is_grad_enabled()):
+            return self.engine.inferer(inputs, network, *args, **kwargs)
 
     def run(self, network: nn.Module, images: Tensor, track: bool = True) -> Output:
-        """One more pass of any network, with the trainer's own `prepare_batch`, inferer and precision.
+        """The logits and features from one more pass of any network.
 
         Unless `track`, it leaves the running statistics of batch norm alone.
         """
-        inputs, _, *rest = self.prepare(with_images(self.batch, self._method.image_key, images))
-        args, kwargs = rest or ((), {})
         with (
             FeatureTap(network, self._method.feature_layer) as tap,
-            torch.autocast(images.device.type, **self.autocast),
             nullcontext() if track else frozen_statistics(network),
         ):
-            return tap.read(self.engine.inferer(inputs, network, *args, **kwargs))
+            return tap.read(self.infer(network, images))
 
     def read_out(self, features: Tensor) -> Tensor:
         """The student's logits for other features."""
@@ -123,9 +146,5 @@ class Step:
         """The gradient, with respect to `images`, of a loss of the logits. No parameter gets one."""
         images = images.detach().requires_grad_()
         scale = len(images) * 1024.0  # or it underflows in float16
-        return (
-            torch.autograd.grad(scale * loss(self.run(network, images, track=False).logits), images)[0].nan_to_num(
-                0, 0, 0
-            )
-            / scale
-        )
+        (gradient,) = torch.autograd.grad(scale * loss(self.run(network, images, track=False).logits), images)
+        return gradient.nan_to_num(0, 0, 0) / scale

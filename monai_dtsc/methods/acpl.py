@@ -13,10 +13,9 @@ from torch.utils.data import Subset
 from monai_dtsc import ranks
 from monai_dtsc.arguments import Count, Share
 from monai_dtsc.handlers import Step, Values, WithTeacher
-from monai_dtsc.handlers.batches import images_of
+from monai_dtsc.handlers.batches import images_of, labels_of
 from monai_dtsc.handlers.cases import Cases
 from monai_dtsc.losses.consistency import cross_entropy
-from monai_dtsc.networks.tap import plain
 from monai_dtsc.transforms.perturb import per_row
 
 
@@ -91,7 +90,7 @@ class ACPLHandler(WithTeacher):
         with eval_mode(self.teacher.network):
             (anchors, said), (keys, guess) = self._read(step, self.labeled), self._read(step, self.pool)
         batches = map(self.labeled.batch, torch.arange(len(self.labeled)).split(len(step.images)))
-        labels = self.task.known_or(torch.cat([plain(step.prepare(batch)[1]).cpu() for batch in batches]), said)
+        labels = self.task.known_or(torch.cat([labels_of(step.prepare(batch)).cpu() for batch in batches]), said)
         anchors = torch.cat([anchors, keys[added.cases[added.anchors]]])
         labels = torch.cat([labels, added.labels[added.anchors]])
         chosen, labels, lonely = choose(keys[waiting], guess[waiting], anchors, labels, self.neighbors)
@@ -114,8 +113,8 @@ class ACPLHandler(WithTeacher):
             return step.labeled_view(0)
         random, rows = np.random.default_rng(step.seed_for("cases")), len(step.images) - step.labeled
         self.drawn = random.integers(len(added.cases), size=(rows, ranks.world_size()))[:, ranks.rank()]
-        batches = (step.batch, self.pool.batch(added.cases[self.drawn]))
-        return step.view(0, images=step.joined(batches))
+        images, layout = step.joined([step.batch, self.pool.batch(added.cases[self.drawn])])
+        return step.view(0, images=images, layout=layout)
 
     def loss_terms(self, step: Step) -> dict[str, Tensor]:
         if not (count := len(self.added.cases)):

@@ -45,10 +45,12 @@ class AugSegHandler(WithTeacher, WithStrongViews):
         own = one_hot(guess) * confident(guess, self.threshold)
         donor = torch.arange(len(strong), device=strong.device) % step.labeled
         labels = self.task.known_or(step.labels, own.new_zeros(step.labeled, *own.shape[1:]))
-        partner, outer, inner = self.boxes(step, strong, guess)
+        own_view, donors = step.layout.standard(strong), step.layout.standard(labeled)[donor]
+        partner, outer, inner = self.boxes(step, own_view, guess)
         pasted, donated = (per_row(box.flatten(1).float().mean(dim=1), own) for box in (outer, inner))
         self.targets = (1 - pasted) * own + (pasted - donated) * own[partner] + donated * labels[donor]
-        return torch.cat([labeled, torch.where(inner, labeled[donor], torch.where(outer, strong[partner], strong))])
+        mixed = torch.where(inner, donors, torch.where(outer, own_view[partner], own_view))
+        return torch.cat([labeled, step.layout.restore(mixed, strong)])
 
     def loss_terms(self, step: Step) -> dict[str, Tensor]:
         student = self.task.choices(step.student.logits[step.labeled :])

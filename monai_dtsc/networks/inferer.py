@@ -47,7 +47,7 @@ def to_channels_last(network: nn.Module) -> nn.Module:
 class AutocastInferer(Inferer):
     """Runs the network channels-last, and in bfloat16 if `enabled` and sound. The result is float32.
 
-    The trainer's own `amp` does nothing on a CPU.
+    The trainer's own `amp` does nothing on a CPU. Where bfloat16 is not used, an autocast around the call still holds.
 
     Args:
         enabled: bfloat16.
@@ -75,8 +75,10 @@ class AutocastInferer(Inferer):
     def __call__(self, inputs: Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         bf16, inputs = self.enabled and bf16_is_sound(network, inputs), _channels_last(inputs)
         learning = isinstance(network, Classifier | DistributedDataParallel) and torch.is_grad_enabled()
-        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=bf16):
-            if self._replays and inputs.is_cuda and type(network) is Classifier and not network._forward_hooks:
-                return network.head(self._replays(network.backbone, network.normalize(inputs), bf16)).float()
+        # A recording is made in bfloat16 or in float32, so it cannot follow another autocast.
+        replays = self._replays if inputs.is_cuda and (bf16 or not torch.is_autocast_enabled("cuda")) else None
+        with torch.autocast(inputs.device.type, torch.bfloat16) if bf16 else nullcontext():
+            if replays and type(network) is Classifier and not network._forward_hooks:
+                return network.head(replays(network.backbone, network.normalize(inputs), bf16)).float()
             with QuickDepthwise() if learning and inputs.is_cpu else nullcontext():
                 return apply_to_tensor(network(inputs, *args, **kwargs), Tensor.float)

@@ -19,11 +19,25 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor.as_tensor() if isinstance(tensor, MetaTensor) else tensor
 
 
-def logits_of(prediction: Any) -> Tensor:
+def first_tensor(prediction: Any) -> Tensor:
     """The first tensor in what a network returned: MONAI's ViT returns a tuple, and transformers a mapping."""
     while not isinstance(prediction, Tensor):
         prediction = next(iter(prediction.values())) if isinstance(prediction, Mapping) else prediction[0]
-    return plain(prediction)
+    return prediction
+
+
+def logits_of(prediction: Any) -> Tensor:
+    return plain(first_tensor(prediction))
+
+
+def as_rows(logits: Tensor) -> Tensor:
+    """Logits as (rows, classes). A network may leave out the axis of a single class, or keep axes of length 1."""
+    if sum(length > 1 for length in logits.shape[1:]) > 1:
+        raise InputError(
+            f"The network's output has shape {tuple(logits.shape[1:])} for each case. Classification needs one row of "
+            "logits a case: pool the output over space. Segmentation cannot be trained."
+        )
+    return logits if logits.ndim == 2 else logits.reshape(-1, logits.shape[1:].numel())
 
 
 def unwrap(network: nn.Module) -> nn.Module:
@@ -59,7 +73,7 @@ class FeatureTap:
 
     def read(self, prediction: Any) -> Output:
         """Pair the result of the pass that has just run with its features. Feature maps are averaged over space."""
-        logits, features, self._features = logits_of(prediction), self._features, None
+        logits, features, self._features = as_rows(logits_of(prediction)), self._features, None
         if features is None or len(features) != len(logits):
             raise InputError(
                 f"Layer '{self.layer}' did not get one row of features a case. Set feature_layer to a layer that does, "

@@ -14,12 +14,20 @@ from monai.transforms import Compose, Randomizable, Transform
 from torch import Tensor
 
 from monai_dtsc import ranks
+from monai_dtsc.errors import InputError
+from monai_dtsc.networks.tap import plain
+from monai_dtsc.transforms.layout import spacing_of
 
 
 class Draws:
-    """Random numbers for a batch. They are drawn for the global batch, of which this rank keeps its own rows."""
+    """Random numbers for a batch. They are drawn for the global batch, of which this rank keeps its own rows.
 
-    def __init__(self, seed: int, batch: Tensor) -> None:
+    Attributes:
+        spacing: each row's spacing, (rows, spatial axes). None stands for square pixels.
+    """
+
+    def __init__(self, seed: int, batch: Tensor, spacing: Tensor | None = None) -> None:
+        self.spacing = None if spacing is None else spacing.to(batch.device, non_blocking=True)
         self._generator = torch.Generator(batch.device).manual_seed(seed)
         self._empty = batch.new_empty(len(batch) * ranks.world_size(), dtype=torch.float32)
         self._mine = slice(ranks.rank(), None, ranks.world_size())
@@ -44,7 +52,8 @@ class BatchPerturbation(Randomizable, Transform):
     def perturb(self, batch: Tensor, draws: Draws) -> Tensor: ...
 
     def __call__(self, data: Tensor) -> Tensor:
-        return self.perturb(data, Draws(int(self.R.randint(2**31 - 1)), data))
+        batch = plain(data)
+        return self.perturb(batch, Draws(int(self.R.randint(2**31 - 1)), batch, spacing_of(data)))
 
 
 def _case_axes(batch: Tensor) -> tuple[int, ...]:
@@ -64,6 +73,9 @@ def spread(batch: Tensor) -> Tensor:
 
 class RandBatchAffine(BatchPerturbation):
     """Rotation, zoom, shift and flips in one resampling.
+
+    Rotations are rigid in millimetres where the batch tells its spacing. An axis whose spacing is marked as unknown
+    takes no part in them.
 
     Args:
         degrees: the largest rotation in each plane.
@@ -88,13 +100,22 @@ class RandBatchAffine(BatchPerturbation):
     def perturb(self, batch: Tensor, draws: Draws) -> Tensor:
         sides = batch.shape[:1:-1]  # grid_sample counts axes from the last
         dims = len(sides)
+        if dims not in (2, 3):
+            raise InputError(
+                f"RandBatchAffine takes pictures or volumes with a channel axis, and a case here has shape "
+                f"{tuple(batch.shape[1:])}. Add that axis, or set perturb to a transform that suits these cases."
+            )
+        spacing = batch.new_ones(1, dims) if draws.spacing is None else draws.spacing[:, :dims].flip(1)
         identity = torch.eye(dims, device=batch.device)
         matrix = identity * (1 + self.zoom * draws.uniform(1, 1))
         for i, j in combinations(range(dims), 2):
-            angle = math.radians(self.degrees) * draws.uniform()
+            aspect = spacing[:, j] / spacing[:, i]
+            known = aspect.isfinite() & (aspect > 0)
+            angle, aspect = math.radians(self.degrees) * draws.uniform() * known, torch.where(known, aspect, 1)
             turn = identity.repeat(len(batch), 1, 1)
             turn[:, i, i] = turn[:, j, j] = angle.cos()
-            turn[:, i, j], turn[:, j, i] = -angle.sin() * sides[j] / sides[i], angle.sin() * sides[i] / sides[j]
+            turn[:, i, j] = -angle.sin() * sides[j] / sides[i] * aspect
+            turn[:, j, i] = angle.sin() * sides[i] / sides[j] / aspect
             matrix = matrix @ turn
         for axis in self.flip_axes:
             matrix[:, :, dims - 1 - axis] *= torch.where(draws.uniform(1) < 0, -1, 1)

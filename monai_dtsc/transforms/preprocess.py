@@ -132,6 +132,13 @@ class Preprocess(Transform):
     keep_slices: bool = False
     decoder: int = DECODER
 
+    @property
+    def spacing(self) -> tuple[float, ...] | None:
+        """The millimetres between the result's voxels. Kept slices have square pixels, and lie at no known distance."""
+        if self.keep_slices:
+            return (1.0, 1.0, float("nan"))
+        return tuple(np.divide(self.field_of_view, self.size).tolist()) if self.field_of_view else None
+
     def __call__(self, data: Any) -> Tensor:
         """`data` is a file's path, or a case's sources."""
         sources = data if isinstance(data, list | tuple) else [Source((str(data),))]

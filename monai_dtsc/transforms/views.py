@@ -10,6 +10,7 @@ from torch import Tensor
 from monai_dtsc import ranks
 from monai_dtsc.networks.tap import plain
 from monai_dtsc.seeds import derive_seed
+from monai_dtsc.transforms.layout import Layout, spacing_of
 from monai_dtsc.transforms.perturb import BatchPerturbation, Draws
 
 
@@ -22,14 +23,19 @@ def _leaves(transform: Any) -> Iterator[Any]:
 
 
 @torch.no_grad()
-def make_view(transform: Callable[..., Any], batch: Tensor, seed: int) -> Tensor:
-    """Our perturbations run on the whole batch. Any other transform, array or dictionary, runs case by case."""
+def make_view(transform: Callable[..., Any], batch: Tensor, seed: int, layout: Layout | None = None) -> Tensor:
+    """Our perturbations run on the whole batch. Any other transform, array or dictionary, runs case by case.
+
+    Without a `layout`, the batch is (rows, channels, *space), and a `MetaTensor`'s affine gives its spacing.
+    """
+    layout, batch = layout or Layout(spacing=spacing_of(batch)), plain(batch)
     if isinstance(transform, BatchPerturbation):
         with torch.autocast(batch.device.type, enabled=False):
-            return transform.perturb(batch, Draws(seed, batch))
+            standard = layout.standard(batch)
+            return layout.restore(transform.perturb(standard, Draws(seed, standard, layout.spacing)), batch)
     if type(transform) is Compose and all(not isinstance(leaf, MapTransform) for leaf in _leaves(transform)):
         for place, inner in enumerate(transform.transforms):
-            batch = make_view(inner, batch, derive_seed(seed, place))
+            batch = make_view(inner, batch, derive_seed(seed, place), layout)
         return batch
     leaves = list(_leaves(transform))
     if any(isinstance(leaf, BatchPerturbation) for leaf in leaves):
