@@ -1,7 +1,6 @@
-"""Scores of predictions, with intervals from resampling patients.
+"""Scores of predictions, with 95% intervals by patient.
 
-`marks` is (cases, classes): 1 present, 0 absent, -1 not known. Each score is computed for many weightings of the cases
-at once, (resamples, cases); the score itself is the weighting of all ones.
+`marks` is (cases, classes): 1 present, 0 absent, -1 not known.
 """
 
 import warnings
@@ -11,8 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-RESAMPLES, BINS = 1000, 10
-_MEANS = ("auc", "auprc", "precision", "recall", "f1", "specificity")
+from monai_dtsc.metrics.intervals import accuracy_interval, calibration_interval, class_draws, mean_interval
+from monai_dtsc.metrics.weighted import calibration_gaps, decision_scores, ranking_scores
+
+RESAMPLES = 1000
+_PER_CLASS = ("auc", "auprc", "precision", "recall", "f1", "specificity", "sensitivity")
+
+Estimate = tuple[float, np.ndarray] | None  # a score and its interval; None if it is undefined
 
 
 def decide(probabilities: np.ndarray, thresholds: Sequence[float] | None) -> np.ndarray:
@@ -22,64 +26,78 @@ def decide(probabilities: np.ndarray, thresholds: Sequence[float] | None) -> np.
     return probabilities.argmax(axis=1)[:, None] == np.arange(probabilities.shape[1])
 
 
-def _ranking(scores: np.ndarray, marks: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """AUC and average precision of one class."""
-    order = np.argsort(-scores)
-    ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))  # tied scores are one threshold
-    weights = weights[:, order]
-    hits, alarms = (np.cumsum(weights * (marks[order] == mark), axis=1)[:, ends] for mark in (1, 0))
-    gained = np.diff(hits, axis=1, prepend=0)
-    auc = (np.diff(alarms, axis=1, prepend=0) * (hits - gained / 2)).sum(axis=1) / (hits[:, -1] * alarms[:, -1])
-    precision = (gained * hits / np.maximum(hits + alarms, 1)).sum(axis=1) / hits[:, -1]
-    return auc, np.where(np.isnan(auc), np.nan, precision)
-
-
-def _calibration_error(confidence: np.ndarray, correct: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    bins = np.minimum((confidence * BINS).astype(int), BINS - 1)[:, None] == np.arange(BINS)
-    return np.abs(weights @ (bins * (correct - confidence)[:, None])).sum(axis=1) / weights.sum(axis=1)
-
-
-def _weighted(
-    probabilities: np.ndarray, said: np.ndarray, marks: np.ndarray, exclusive: bool, weights: np.ndarray
-) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """The overall scores, (resamples,), and each class's, (resamples, classes). NaN is undefined."""
-    tp, fn, fp, tn = (weights @ ((marks == mark) & (said == yes)) for mark in (1, 0) for yes in (True, False))
-    present = np.where(tp + fn > 0, 1, np.nan)
-    rankings = np.array([_ranking(*pair, weights) for pair in zip(probabilities.T, marks.T, strict=True)])
-    each = {
-        "auc": rankings[:, 0].T,
-        "auprc": rankings[:, 1].T,
-        "precision": present * tp / np.maximum(tp + fp, 1),
-        "recall": tp / (tp + fn),
-        "f1": present * 2 * tp / (2 * tp + fp + fn),
-        "specificity": present * tn / (tn + fp),
-    }
-    overall = {name: np.nanmean(each[name], axis=1) for name in _MEANS}
-    each["sensitivity"], overall["sensitivity"] = each["recall"], overall["recall"]
-    if exclusive:
-        accuracy, balanced = tp.sum(axis=1) / weights.sum(axis=1), overall["recall"]
-        error = _calibration_error(probabilities.max(axis=1), marks[decide(probabilities, None)], weights)
-    else:
-        accuracy = (tp + tn).sum(axis=1) / (tp + tn + fp + fn).sum(axis=1)
-        balanced = np.nanmean((each["recall"] + each["specificity"]) / 2, axis=1)
-        columns = zip(probabilities.T, marks.T, strict=True)
-        error = np.nanmean([_calibration_error(p, mark, weights * (mark >= 0)) for p, mark in columns], axis=0)
-    return {"accuracy": accuracy, "balanced_accuracy": balanced, **overall, "calibration_error": error}, each
-
-
 def mean_auc(probabilities: np.ndarray, marks: np.ndarray) -> float:
-    """Over the classes for which it is defined; NaN if there are none."""
+    """Return the mean AUC of the classes for which it is defined, or NaN if there are none."""
     with warnings.catch_warnings(action="ignore"):
-        ones = np.ones((1, len(marks)))
-        return float(np.nanmean([_ranking(*pair, ones)[0] for pair in zip(probabilities.T, marks.T, strict=True)]))
+        ones, columns = np.ones((1, len(marks))), zip(probabilities.T, marks.T, strict=True)
+        return float(np.nanmean([ranking_scores(*column, ones)["auc"] for column in columns]))
 
 
-def _number(value: float) -> float | None:
-    return None if np.isnan(value) else float(value)
+def _mean(values: np.ndarray, draws: np.ndarray) -> Estimate:
+    """Average a score over the classes for which it is defined."""
+    defined = ~np.isnan(values)
+    if not defined.any():
+        return None
+    return values[defined].mean(), mean_interval(values[defined], draws[defined])
 
 
-def _interval(draws: np.ndarray) -> list[float] | None:
-    return None if np.isnan(draws).all() else np.nanpercentile(draws, [2.5, 97.5]).tolist()
+def _by_class(
+    probabilities: np.ndarray,
+    decisions: np.ndarray,
+    marks: np.ndarray,
+    patients: np.ndarray,
+    exclusive: bool,
+    resamples: int,
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Return each score's values, (classes,), and its draws, (classes, 2, resamples)."""
+    ones, values, draws = np.ones((1, len(marks))), [], []
+    occurring = np.flatnonzero((marks == 1).any(axis=0)).tolist()
+    for k in range(marks.shape[1]):
+        values.append(
+            ranking_scores(probabilities[:, k], marks[:, k], ones) | decision_scores(decisions[:, k], marks[:, k], ones)
+        )
+        # Of two classes, the imagined patient who lacks one is the imagined patient who has the other.
+        other = sum(occurring) - k if exclusive and len(occurring) == 2 and k in occurring else marks.shape[1] + k
+        draws.append(class_draws(probabilities[:, k], decisions[:, k], marks[:, k], patients, resamples, (k, other)))
+    return {
+        name: (np.concatenate([each[name] for each in values]), np.stack([each[name] for each in draws]))
+        for name in values[0]
+    }
+
+
+def _accuracy(
+    decisions: np.ndarray, marks: np.ndarray, patients: np.ndarray, exclusive: bool, resamples: int
+) -> Estimate:
+    judged = marks == 1 if exclusive else marks >= 0
+    right = judged & (decisions == marks)
+    return right.sum() / judged.sum(), accuracy_interval(right.sum(axis=1), judged.sum(axis=1), patients, resamples)
+
+
+def _calibration_error(
+    probabilities: np.ndarray, marks: np.ndarray, patients: np.ndarray, exclusive: bool, resamples: int
+) -> Estimate:
+    """Measure it for each case's likeliest class, or else for each finding."""
+    if exclusive:
+        likeliest = decide(probabilities, None)
+        confidence, marks = probabilities[likeliest][:, None], marks[likeliest][:, None]
+    else:
+        known = (marks >= 0).any(axis=0)
+        confidence, marks = probabilities[:, known], marks[:, known]
+    ones = np.ones((1, len(marks)))
+    errors = [np.abs(calibration_gaps(*column, ones)).sum() for column in zip(confidence.T, marks.T, strict=True)]
+    return float(np.mean(errors)), calibration_interval(confidence, marks, patients, resamples)
+
+
+def _written(estimates: dict[str, Estimate], **counts: int) -> dict[str, Any]:
+    """Lay out scores as metrics.json holds them. An interval lies within 0 and 1, and holds its score."""
+    values: dict[str, float | None] = dict.fromkeys(estimates)
+    intervals: dict[str, list[float] | None] = dict.fromkeys(estimates)
+    for name, estimate in estimates.items():
+        if estimate is not None and not np.isnan(estimate[0]):
+            value, (low, high) = estimate
+            values[name] = float(value)
+            intervals[name] = [float(np.clip(low, 0, value)), float(np.clip(high, value, 1))]
+    return {**values, **counts, "intervals": intervals}
 
 
 def score(
@@ -91,37 +109,39 @@ def score(
     exclusive: bool,
     resamples: int = RESAMPLES,
 ) -> dict[str, Any]:
-    """Means are over the classes that occur in `marks`; the rest are listed as `undefined`."""
-    codes, names = pd.factorize(patients, sort=True)
-    random, count = np.random.default_rng(0), len(names)
-    with warnings.catch_warnings(action="ignore"):
-        overall, each = _weighted(probabilities, decisions, marks, exclusive, np.ones((1, len(marks))))
-        drawn = [
-            _weighted(
-                probabilities,
-                decisions,
-                marks,
-                exclusive,
-                random.multinomial(count, [1 / count] * count, 50)[:, codes] * 1.0,
-            )
-            for _ in range(resamples // 50 * (count > 1))
-        ]
-    draws = [
-        {name: np.concatenate([part[k][name] for part in drawn]) for name in drawn[0][k]} if drawn else {}
-        for k in (0, 1)
-    ]
-    result: dict[str, Any] = {name: _number(value[0]) for name, value in overall.items()}
-    result |= {"cases": len(marks), "patients": count}
-    result["intervals"] = {name: _interval(values) for name, values in draws[0].items()}
-    result["undefined"] = [name for name, auc in zip(classes, each["auc"][0], strict=True) if np.isnan(auc)]
-    result["per_class"] = {
-        name: {
-            **{metric: _number(values[0, k]) for metric, values in each.items()},
-            "cases": int((marks[:, k] == 1).sum()),
-            "intervals": {metric: _interval(values[:, k]) for metric, values in draws[1].items()},
+    """Score predictions, overall and for each class.
+
+    Means are over the classes that occur in `marks`, and the others are listed as `undefined`.
+
+    Args:
+        probabilities: (cases, classes).
+        decisions: (cases, classes) of bool, which says what was predicted.
+        marks: the truth.
+        patients: any value that the cases of one patient share.
+        classes: the names of the columns.
+        exclusive: whether each case has exactly one class, and not any number of findings.
+        resamples: how many draws an interval rests on.
+    """
+    patients, names = pd.factorize(patients, sort=True)
+    decisions = decisions.astype(bool)
+    with warnings.catch_warnings(action="ignore"):  # 0 / 0 marks a score as undefined
+        each = _by_class(probabilities, decisions, marks, patients, exclusive, resamples)
+        overall = {
+            "accuracy": _accuracy(decisions, marks, patients, exclusive, resamples),
+            "balanced_accuracy": _mean(*each["recall" if exclusive else "balanced_accuracy"]),
+            **{name: _mean(*each[name]) for name in _PER_CLASS},
+            "calibration_error": _calibration_error(probabilities, marks, patients, exclusive, resamples),
         }
-        for k, name in enumerate(classes)
-    }
+        per_class = {
+            label: _written(
+                {name: _mean(*(part[[k]] for part in each[name])) for name in _PER_CLASS},
+                cases=int((marks[:, k] == 1).sum()),
+            )
+            for k, label in enumerate(classes)
+        }
+    result = _written(overall, cases=len(marks), patients=len(names))
+    result["undefined"] = [label for label, row in per_class.items() if row["auc"] is None]
+    result["per_class"] = per_class
     if exclusive:
         result["confusion"] = ((marks == 1).T.astype(int) @ decisions).tolist()
     return result
