@@ -18,7 +18,7 @@ from monai_dtsc.data.loaders import CaseDataset
 from monai_dtsc.data.settings import DataSettings, ReadSettings
 from monai_dtsc.data.splits.groups import add_groups
 from monai_dtsc.data.splits.split import split_cases
-from monai_dtsc.data.survey import Survey
+from monai_dtsc.data.survey import survey_and_decode
 from monai_dtsc.errors import InputError, some
 from monai_dtsc.tasks import Task
 from monai_dtsc.transforms import Preprocess
@@ -158,9 +158,7 @@ def load_cohort(settings: DataSettings, image_size: Callable[[int], int | Sequen
             f"The labels from {catalog.origin} in {place} give {len(found)} classes ({some(found)}) for {len(cases)} "
             "cases. Put the images in a folder for each class, or add a labels.csv with the columns image and label."
         )
-    probe = Survey(cases["sources"], settings, cache)
-    preprocess = probe.preprocess(image_size(probe.dims))
-    decoded = cache.decode(cases["sources"], preprocess, settings.workers)
+    preprocess, decoded = survey_and_decode(cases["sources"], settings, cache, image_size)
     cases = cases.assign(**decoded.assign(problem=cases["problem"].where(cases["problem"] != "", decoded["problem"])))
     bad = cases["problem"] != ""
     problems = [*catalog.missing, *zip(cases["image"][bad], cases["problem"][bad], strict=True)]

@@ -39,7 +39,8 @@ def parallel_map(
     """In order, with a progress bar if it takes a while. `chunk` items are worth sending to a process."""
     if workers is None:
         workers = min(usable_cores(), 16, len(items) // chunk)
-        workers *= workers > 1
+        if workers == 1:  # one process is no faster than none
+            workers = 0
     mapped = _Mapped(function, items)
     loader = DataLoader(mapped, chunk, num_workers=workers, collate_fn=list, generator=torch.Generator())
     with tqdm(desc=title, total=len(items), delay=2, mininterval=1, leave=False) as bar:

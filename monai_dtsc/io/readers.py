@@ -1,7 +1,6 @@
 """One named reader for each kind of file."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,10 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from PIL import Image, ImageOps, ImageSequence
 
 from monai_dtsc.errors import InputError
-from monai_dtsc.io.dicom import read_dicom, read_series, read_with_itk
-from monai_dtsc.io.scan import LPS_TO_RAS, Channel, Scan, Source, check_voxels, picture, volume
+from monai_dtsc.io.dicom.reader import read_dicom, read_frame, read_series
+from monai_dtsc.io.itk_files import read_itk
+from monai_dtsc.io.npz import read_row
+from monai_dtsc.io.scan import DECODER, FRAME, LPS_TO_RAS, Channel, Scan, Source, check_voxels, picture, volume
 
 
 def _read_picture(file: str, channel: Channel) -> Scan:
@@ -29,38 +30,26 @@ def _read_picture(file: str, channel: Channel) -> Scan:
     return volume(stack, LPS_TO_RAS, color=stack.ndim == 4)
 
 
+def _states_orientation(image: Any) -> bool:
+    """Analyze has no place for one, and a 2D file with the identity matrix is a converted picture."""
+    if not isinstance(image, nibabel.Nifti1Pair) or not (image.header["sform_code"] or image.header["qform_code"]):
+        return False
+    return image.ndim > 2 or not np.array_equal(image.affine, np.eye(4))
+
+
 def _read_nifti(file: str, channel: Channel) -> Scan:
+    """A NIfTI file, or the header of a NIfTI or Analyze pair."""
     image: Any = nibabel.load(file)
     check_voxels(image.shape)
     values = np.atleast_3d(np.asanyarray(image.dataobj))
     color = values.dtype.names is not None
-    millimetres = {"meter": 1e3, "micron": 1e-3}.get(image.header.get_xyzt_units()[0], 1.0)
+    unit = image.header.get_xyzt_units()[0] if isinstance(image, nibabel.Nifti1Pair) else "mm"
+    millimetres = {"meter": 1e3, "micron": 1e-3}.get(unit, 1.0)
     affine = np.diag([millimetres] * 3 + [1.0]) @ image.affine
-    return volume(structured_to_unstructured(values) if color else values, affine, channel, color)
-
-
-def _read_itk(file: str, channel: Channel) -> Scan:
-    import itk
-
-    header = itk.NrrdImageIO.New() if file.lower().endswith((".nrrd", ".nhdr")) else itk.MetaImageIO.New()
-    header.SetFileName(file)
-    header.ReadImageInformation()
-    axes, components = range(header.GetNumberOfDimensions()), header.GetNumberOfComponents()
-    check_voxels([*map(header.GetDimensions, axes), components])
-    kind = (itk.Image if components == 1 else itk.VectorImage)[itk.F, len(axes)]
-    values = read_with_itk(file, header, kind)
-    values = values.reshape(*values.shape[: len(axes)], components).transpose(*reversed(axes), len(axes))
-    pixel, component = (
-        header.GetPixelTypeAsString(header.GetPixelType()),
-        header.GetComponentTypeAsString(header.GetComponentType()),
-    )
-    color = components in (3, 4) and ("rgb" in pixel or component == "unsigned_char")
-    affine = np.eye(4)
-    for axis in axes[:3]:
-        direction = np.array(header.GetDirection(axis))[:3]
-        affine[: len(direction), axis] = direction * header.GetSpacing(axis)
-        affine[axis, 3] = header.GetOrigin(axis)
-    return volume(values[:, :, None] if len(axes) == 2 else values, LPS_TO_RAS @ affine, channel, color)
+    scan = volume(structured_to_unstructured(values) if color else values, affine, channel, color)
+    if not _states_orientation(image):
+        scan.plane = None
+    return scan
 
 
 def _from_array(values: np.ndarray, channel: Channel) -> Scan:
@@ -80,17 +69,11 @@ def _read_npy(file: str, channel: Channel) -> Scan:
     return _from_array(np.load(file, mmap_mode="r"), channel)
 
 
-@lru_cache(maxsize=1)
-def _npz_array(file: str, name: str, changed: int) -> np.ndarray:
-    with np.load(file) as arrays:
-        return arrays[name]
-
-
 def _reader_table() -> dict[str, Callable[[str, Channel], Scan]]:
     endings = {
         _read_picture: ".png .jpg .jpeg .tif .tiff .bmp",
-        _read_nifti: ".nii .nii.gz",
-        _read_itk: ".nrrd .nhdr .mha .mhd",
+        _read_nifti: ".nii .nii.gz .hdr",
+        read_itk: ".nrrd .nhdr .mha .mhd",
         _read_npy: ".npy",
     }
     return {ending: reader for reader, text in endings.items() for ending in text.split()}
@@ -105,15 +88,35 @@ def ending_of(file: str) -> str:
     return ".nii.gz" if name.endswith(".nii.gz") else name[name.rfind(".") :] if "." in name else ""
 
 
-def read_scan(source: Source, channel: Channel = None) -> Scan:
+def is_analyze_header(file: Path) -> bool:
+    """Whether a .hdr is Analyze's or NIfTI's. One that cannot be opened counts, so that it fails by name later."""
+    try:
+        with open(file, "rb") as stream:
+            start = stream.read(540)
+    except OSError:
+        return True
+    return nibabel.AnalyzeHeader.may_contain_header(start) or nibabel.Nifti2Header.may_contain_header(start)
+
+
+def partner_of(file: str) -> str:
+    """The .img that belongs to a .hdr, or the .hdr that belongs to an .img."""
+    ending = "img" if file.lower().endswith("hdr") else "hdr"
+    return file[:-3] + (ending.upper() if file[-3:].isupper() else ending)
+
+
+def read_scan(source: Source, channel: Channel = None, decoder: int = DECODER) -> Scan:
+    """The source's values, along the axes that its file stores them."""
     file = source.files[0]
-    if source.member:
-        name, row = source.member
-        scan = _from_array(_npz_array(file, name, Path(file).stat().st_ctime_ns)[row], channel)
+    if source.member and source.member[0] == FRAME:
+        scan = read_frame(file, source.member[1], decoder)
+    elif source.member:
+        scan = _from_array(read_row(file, *source.member), channel)
     elif len(source.files) > 1:
-        scan = read_series(source.files, channel)
+        scan = read_series(source.files, channel, decoder)
+    elif ending_of(file) in READERS:
+        scan = READERS[ending_of(file)](file, channel)
     else:
-        scan = READERS.get(ending_of(file), read_dicom)(file, channel)
+        scan = read_dicom(file, channel, decoder)
     if scan.values.dtype.kind not in "buif":
         raise InputError(f"holds values of type {scan.values.dtype}, not real numbers")
     if scan.values.dtype.kind == "f" and not np.isfinite(scan.values).all():

@@ -12,6 +12,7 @@ from monai_dtsc.errors import InputError
 MAX_VOXELS = 2**28  # 512 x 512 x 1024
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 DECODER = 2  # raise it when the same file would give other pixels, and keep the earlier reading for stored models
+FRAME = "frame"
 Channel = int | Literal["all"] | None
 
 
@@ -19,7 +20,7 @@ class Source(NamedTuple):
     """Where one picture or volume is kept."""
 
     files: tuple[str, ...]  # one file, or the slices of a DICOM series
-    member: tuple[str, int] | None = None  # the array and the row, in an .npz
+    member: tuple[str, int] | None = None  # an array and a row of an .npz, or FRAME and a frame of a DICOM file
 
 
 @dataclass
@@ -29,7 +30,9 @@ class Scan:
     values: np.ndarray
     affine: np.ndarray | None = None  # of a volume: from voxels to RAS millimetres
     color: bool = False
-    ct: bool = False
+    ct: bool | None = None  # None where the file does not say
+    plane: np.ndarray | None = None  # of a slice: the RAS directions across it and down it, as columns, (3, 2)
+    cine: bool = False  # whether a volume's last axis is time
 
     @property
     def dims(self) -> int:
@@ -40,6 +43,11 @@ def check_voxels(shape: Sequence[int]) -> None:
     if math.prod(map(int, shape)) > MAX_VOXELS:
         size = " x ".join(map(str, shape))
         raise InputError(f"{size} is past the limit of {MAX_VOXELS:,} values a case; crop or downsample it")
+
+
+def to_grey(values: np.ndarray) -> np.ndarray:
+    """The luminance of (3, ...), as (1, ...)."""
+    return np.einsum("c,c...->...", np.array([0.299, 0.587, 0.114], np.float32), values)[None]
 
 
 def picture(values: np.ndarray) -> Scan:
@@ -60,6 +68,7 @@ def volume(values: np.ndarray, affine: np.ndarray, channel: Channel = None, colo
             raise InputError(f"holds {count} volumes; set channel to a number from 0 to {count - 1}, or to all")
         values = values[channel : channel + 1]
     if 1 in values.shape[1:]:
-        flat = values.squeeze(max(axis for axis in (1, 2, 3) if values.shape[axis] == 1))
-        return Scan(flat.swapaxes(1, 2), color=color)
+        thin = max(axis for axis in range(3) if values.shape[axis + 1] == 1)
+        plane = np.delete(affine[:3, :3], thin, axis=1)
+        return Scan(values.squeeze(thin + 1).swapaxes(1, 2), color=color, plane=plane)
     return Scan(values, affine, color)

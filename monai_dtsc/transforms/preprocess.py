@@ -1,7 +1,7 @@
 """From a case's files to the array that a network sees."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import nibabel
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from monai_dtsc.errors import InputError
 from monai_dtsc.io.readers import read_scan
-from monai_dtsc.io.scan import DECODER, Channel, Scan, Source
+from monai_dtsc.io.scan import DECODER, Channel, Scan, Source, to_grey
 from monai_dtsc.networks.volumes import repeat_slices
 
 WINDOWS = {  # Hounsfield units
@@ -30,19 +30,32 @@ def _per_channel(scan: Scan, resample: Any, *target: Any) -> Scan:
     fill = float(scan.values.min())
     images = [nibabel.Nifti1Image(values.astype(np.float32), scan.affine) for values in scan.values]
     moved = [resample(image, *target, order=1, cval=fill) for image in images]
-    return Scan(np.stack([image.dataobj for image in moved]), moved[0].affine, scan.color, scan.ct)
+    return replace(scan, values=np.stack([image.dataobj for image in moved]), affine=moved[0].affine)
 
 
-def _upright(scan: Scan) -> Scan:
+def _upright_slice(scan: Scan) -> Scan:
+    """A slice as radiologists view it: the patient's left, back and feet lie to the right or downwards."""
+    if scan.plane is None:
+        return scan
+    affine = np.zeros((4, 3))
+    affine[:3, :2] = scan.plane[:, ::-1]  # down the rows, then across the columns
+    (down, down_sign), (across, across_sign) = orientations.io_orientation(affine)
+    if np.isnan([down, across]).any():
+        return scan
+    values = scan.values[:, :: -int(down_sign), :: -int(across_sign)]
+    return replace(scan, values=values.swapaxes(1, 2) if down < across else values, plane=None)
+
+
+def _upright(scan: Scan, decoder: int) -> Scan:
     """A volume with its axes nearest to right, anterior and superior, and with any gantry tilt taken out."""
     if scan.affine is None:
-        return scan
+        return _upright_slice(scan) if decoder > 1 else scan
     turn = orientations.io_orientation(scan.affine)
     if np.isnan(turn).any():
         raise InputError("its header gives no usable orientation or spacing")
     affine = scan.affine @ orientations.inv_ornt_aff(turn, scan.values.shape[1:])
     values = np.moveaxis(orientations.apply_orientation(np.moveaxis(scan.values, 0, -1), turn), -1, 0)
-    scan = Scan(values, affine, scan.color, scan.ct)
+    scan = replace(scan, values=values, affine=affine)
     spacing = affines.voxel_sizes(affine)
     axes = affine[:3, :3] / spacing
     if np.allclose(axes.T @ axes, np.eye(3), atol=0.02):
@@ -52,7 +65,7 @@ def _upright(scan: Scan) -> Scan:
 
 def load_case(sources: Sequence[Source], channel: Channel = None, decoder: int = DECODER) -> Scan:
     """A case at its own size. Further sources become channels, on the first one's grid."""
-    first, *others = [_upright(read_scan(source, channel)) for source in sources]
+    first, *others = [_upright(read_scan(source, channel, decoder), decoder) for source in sources]
     for other in others:
         grid = first.values.shape[1:]
         if other.dims != first.dims or (first.dims == 2 and other.values.shape[1:] != grid):
@@ -63,7 +76,7 @@ def load_case(sources: Sequence[Source], channel: Channel = None, decoder: int =
             and (other.values.shape[1:] != grid or not np.allclose(other.affine, first.affine, atol=0.01))
         ):
             other = _per_channel(other, processing.resample_from_to, (grid, first.affine))
-        first = Scan(np.concatenate([first.values, other.values]), first.affine, ct=first.ct)
+        first = replace(first, values=np.concatenate([first.values, other.values]), color=False)
     return first
 
 
@@ -72,12 +85,14 @@ def extent_of(scan: Scan) -> np.ndarray:
     return affines.voxel_sizes(scan.affine) * scan.values.shape[1:]
 
 
+def color_gaps(scan: Scan) -> np.ndarray:
+    """The gap between the channels at some of a colour scan's pixels, as a share of white."""
+    return np.ptp(scan.values[:, ::4, ::4], axis=0) / _white(scan.values)
+
+
 def colorfulness(scan: Scan) -> float:
     """The mean gap between a pixel's channels, as a share of white."""
-    if not scan.color:
-        return 0.0
-    sample = scan.values[:, ::4, ::4]
-    return float(np.ptp(sample, axis=0).mean()) / _white(scan.values)
+    return float(color_gaps(scan).mean()) if scan.color else 0.0
 
 
 def _white(values: np.ndarray) -> float:
@@ -117,7 +132,7 @@ class Preprocess(Transform):
         channels: 1 for grey, 3 for colour, or the number of sequences.
         window: the values that become 0 and 1. Without one, each grey channel is stretched over its own range.
         field_of_view: the millimetres that a volume's grid spans. A smaller volume is padded; a larger one is shrunk
-            evenly to fit.
+            evenly to fit. A cine clip has no such size, and fills the grid.
         channel: which volume of a 4D file to take.
         keep_slices: resize a volume only within its slices, which lie along its shortest axis. They are repeated to
             fill the last length of `size`; a deeper scan is averaged down to it.
@@ -156,15 +171,16 @@ class Preprocess(Transform):
             raise InputError(f"has {len(scan.values)} channels where {self.channels} are expected")
         values, inner = scan.values, np.array(self.size)
         if scan.color and self.channels == 1:
-            values = np.einsum("c,c...->...", np.array([0.299, 0.587, 0.114], np.float32), values)[None]
+            values = to_grey(values)
         if self.window:
             values = (values.astype(np.float32).clip(self.window[0], self.window[1]) - self.window[0]) / np.ptp(
                 self.window
             )
         if self.keep_slices:
-            values = np.moveaxis(values, min((3, 2, 1), key=lambda axis: values.shape[axis]), 3)
+            if not scan.cine:
+                values = np.moveaxis(values, min((3, 2, 1), key=lambda axis: values.shape[axis]), 3)
             inner[2] = min(inner[2], values.shape[3])
-        elif self.field_of_view:
+        elif self.field_of_view and not scan.cine:
             share = extent_of(scan) / self.field_of_view
             inner = np.maximum(1, (inner * share / max(1.0, share.max())).round(3).round()).astype(int)
         values = resize(values, inner.tolist()).numpy()

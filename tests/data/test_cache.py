@@ -9,7 +9,7 @@ import torch
 
 from monai_dtsc.apps.cli import main
 from monai_dtsc.data import StepLoader, cache
-from tests.making import class_folders, cohort, refused, save, stripes
+from tests.making import class_folders, cohort, dicom, refused, save, stripes
 
 
 @pytest.fixture
@@ -82,3 +82,50 @@ def test_loader_draws_every_case_and_balances_classes(folder):
     assert sorted(torch.cat([batch["index"] for batch in plain])[:20].tolist()) == list(range(20))
     assert all(batch["label"].sum() == 3 for batch in balanced)
     assert len(torch.cat([batch["index"] for batch in balanced]).unique()) == 20
+
+
+def another_shape(path):
+    if path.suffix == ".npy":
+        np.save(path, np.zeros((3, 5), "u1"))
+    else:
+        path.write_text("[1, 2]")
+
+
+DAMAGE = {
+    "missing": lambda path: path.unlink(),
+    "empty": lambda path: path.write_bytes(b""),
+    "cut short": lambda path: path.write_bytes(path.read_bytes()[:-9]),
+    "garbage": lambda path: path.write_bytes(b"\xff\x00garbage"),
+    "a few bytes changed": lambda path: path.write_bytes(path.read_bytes()[:-9] + b"123456789"),
+    "another shape": another_shape,
+    "a folder": lambda path: path.unlink() or path.mkdir(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_any_damaged_file_of_the_cache_is_made_again(damage, folder, tmp_path, decoded):
+    dicom(folder / "b" / "099.dcm", stripes(99))
+    expected = cohort(folder, cache_dir=tmp_path)
+    expected_pixels = pixels(expected)
+    for place in range(6):  # the headers, the sample, the near-copies, and a segment's index, pixels and thumbnails
+        files = sorted(path for path in tmp_path.glob("monai_dtsc_cache/*/*") if path.suffix != ".lock")
+        assert len(files) == 6
+        DAMAGE[damage](files[place])
+        found = cohort(folder, cache_dir=tmp_path)
+        assert torch.equal(pixels(found), expected_pixels) and found.table().equals(expected.table())
+    assert len(decoded) == 4 * 21
+
+
+def test_a_cache_that_is_purged_during_a_run_says_to_run_again(folder, tmp_path):
+    found = cohort(folder, cache_dir=tmp_path)
+    main(["purge", "--cache_dir", str(tmp_path)])
+    with refused("Run the same command again"):
+        pixels(found)
+
+
+def test_a_folder_is_decoded_once_however_its_path_is_spelled(folder, tmp_path, decoded, monkeypatch):
+    (tmp_path / "link").symlink_to(folder)
+    monkeypatch.chdir(folder / "a")
+    for spelling in (folder, folder / "a" / "..", f"{folder}/", tmp_path / "link", ".."):
+        assert len(cohort(spelling).cases) == 20
+    assert len(decoded) == 20

@@ -3,24 +3,22 @@
 import fnmatch
 import logging
 import os
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
-import pydicom
 from pydicom.datadict import keyword_dict
-from pydicom.misc import is_dicom
 
 from monai_dtsc.data.cache import Cache, digest, stamp
 from monai_dtsc.data.labels.tables import TABLE_ENDINGS
 from monai_dtsc.data.parallel import parallel_map
 from monai_dtsc.data.settings import ReadSettings
 from monai_dtsc.errors import InputError, some, unknown
-from monai_dtsc.io.readers import READERS, ending_of
-from monai_dtsc.io.scan import Source
+from monai_dtsc.io.dicom.headers import read_tags
+from monai_dtsc.io.readers import READERS, ending_of, is_analyze_header, partner_of
+from monai_dtsc.io.scan import FRAME, Source
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +31,11 @@ TAGS = (
     "ImageType",
     "ImagePositionPatient",
     "NumberOfFrames",
+    "ConcatenationUID",
 )
 DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
+_KNOWN_BY_ENDING = READERS.keys() - {".hdr"}  # other formats use that one too
+MAX_FRAMES = 100_000  # of a file whose frames become cases
 _STRAY = {"__macosx", "thumbs.db", "dicomdir", "desktop.ini", "$recycle.bin", "@eadir"}
 Tags = Mapping[str, str]
 
@@ -85,35 +86,54 @@ class Rule:
         return bool(fnmatch.filter(texts, self.pattern)) or (not self.tag and whole.startswith(self.pattern + "/"))
 
 
-def _read_tags(names: Sequence[str], file: str) -> Tags | None:
-    """None for a file that is no image. A broken DICOM file has no tags, and fails by name when it is decoded."""
-    try:
-        if ending_of(file) not in DICOM_ENDINGS and not is_dicom(file):
-            return None
-        with warnings.catch_warnings(action="ignore"):
-            header = pydicom.dcmread(file, stop_before_pixels=True, force=True)
-            kind = header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID")
-            if kind and not kind.is_private and "Image" not in kind.name and "Volume" not in kind.name:
-                return None  # a report, a directory, a segmentation
-            values = {name: header.get(name) for name in names if header.get(name) is not None}
-            many = pydicom.multival.MultiValue
-            return {
-                name: "\\".join(map(str, v)) if isinstance(v, many) else str(v).strip() for name, v in values.items()
-            }
-    except Exception:
-        return {}
+def _read_tags(root: Path, names: Sequence[str], decoder: int, path: str) -> Tags | None:
+    return read_tags(os.path.join(root, path), names, ending_of(path) in DICOM_ENDINGS, decoder)
 
 
-def _headers(files: list[str], names: list[str], workers: int | None, cache: Cache | None) -> list[Tags | None]:
-    key = digest("headers", names)
-    known = (cache and files and cache.recall(key)) or {}
-    stamps = {file: stamp(file) for file in files}
-    stale = [file for file in files if file not in known or known[file][0] != stamps[file]]
-    for tags, file in zip(parallel_map(partial(_read_tags, names), stale, workers, "Headers", 256), stale, strict=True):
-        known[file] = [stamps[file], tags]
+def _headers(
+    root: Path, paths: list[str], names: list[str], settings: ReadSettings, cache: Cache | None
+) -> dict[str, Tags | None]:
+    """The tags of each file, or None for one that is no image."""
+    key = digest("headers", names, settings.decoder)
+    known = (cache and paths and cache.recall(key)) or {}
+    stamps = {path: stamp(os.path.join(root, path)) for path in paths}
+    stale = [path for path in paths if path not in known or known[path][0] != stamps[path]]
+    found = parallel_map(partial(_read_tags, root, names, settings.decoder), stale, settings.workers, "Headers", 256)
+    for tags, path in zip(found, stale, strict=True):
+        known[path] = [stamps[path], tags]
     if cache and stale:
         cache.note(key, known)
-    return [known[file][1] for file in files]
+    return {path: known[path][1] for path in paths}
+
+
+def _analyze_pairs(root: Path, paths: list[str]) -> dict[str, str]:
+    """The .img of each Analyze or NIfTI .hdr. Either of the two in `paths` stands for the pair."""
+    headers = [path for path in paths if ending_of(path) == ".hdr"]
+    headers += [
+        header for path in paths if ending_of(path) == ".img" and (root / (header := partner_of(path))).exists()
+    ]
+    return {
+        header: partner_of(header)
+        for header in headers
+        if (root / partner_of(header)).exists() or is_analyze_header(root / header)
+    }
+
+
+def _series_of(path: str, tags: Tags, settings: ReadSettings) -> tuple[object, ...]:
+    """What the files of one case share. For a file that is a case by itself, that is its path."""
+    placed = tags.get("Modality") in ("CT", "MR", "PT") and tags.get("ImagePositionPatient")
+    part_of = tags.get("ConcatenationUID") if settings.decoder > 1 else None  # an enhanced image in several files
+    if settings.spatial_dims != 2 and placed and (part_of or tags.get("NumberOfFrames", "1") in ("", "1")):
+        return os.path.dirname(path), tags.get("SeriesInstanceUID"), tags["content"], part_of
+    return (path,)
+
+
+def _frames_as_cases(tags: Tags, settings: ReadSettings) -> int:
+    """How many cases the slices of an enhanced file make, or 0 if the file stays whole."""
+    count = tags.get("NumberOfFrames", "")
+    if settings.spatial_dims != 2 or settings.decoder == 1 or not tags.get("ImagePositionPatient"):
+        return 0
+    return int(count) if count.isdecimal() and 1 < int(count) <= MAX_FRAMES else 0
 
 
 def find_cases(root: Path, paths: list[str], settings: ReadSettings, cache: Cache | None) -> pd.DataFrame:
@@ -123,9 +143,11 @@ def find_cases(root: Path, paths: list[str], settings: ReadSettings, cache: Cach
     )
     wanted = {rule.tag for rule in (*include, *exclude, *sequences) if rule.tag}
     names = sorted({*TAGS, *wanted, *([tag_named(settings.match_tag)] if settings.match_tag else [])})
-    others = [path for path in paths if ending_of(path) not in READERS]
-    files = {path: os.path.join(root, path) for path in paths}
-    headers = dict(zip(others, _headers([files[path] for path in others], names, settings.workers, cache), strict=True))
+    pairs = _analyze_pairs(root, paths) if settings.decoder > 1 else {}
+    headers_of = {pixel_file: header for header, pixel_file in pairs.items()}
+    paths = list(dict.fromkeys(headers_of.get(path, path) for path in paths))
+    others = [path for path in paths if ending_of(path) not in _KNOWN_BY_ENDING and path not in pairs]
+    headers = _headers(root, others, names, settings, cache)
     ignored = Counter(Path(path).suffix or "no ending" for path, tags in headers.items() if tags is None)
     for ending in (*TABLE_ENDINGS, ".npz", ".raw", ".zraw"):
         del ignored[ending]
@@ -141,21 +163,19 @@ def find_cases(root: Path, paths: list[str], settings: ReadSettings, cache: Cach
             any(rule.matches(path, tags) for rule in include if rule.tag == tag)
             for tag in {rule.tag for rule in include}
         )
-        stacks = (
-            settings.spatial_dims != 2
-            and tags.get("Modality") in ("CT", "MR", "PT")
-            and tags.get("ImagePositionPatient")
-            and tags.get("NumberOfFrames", "1") in ("", "1")
-        )
-        series = (os.path.dirname(path), tags.get("SeriesInstanceUID"), "LOCALIZER" in tags.get("ImageType", ""))
-        members[(kept, *series) if stacks else (kept, path)].append(path)
+        members[(kept, *_series_of(path, tags, settings))].append(path)
 
     in_folder = Counter(os.path.dirname(group[0]) for group in members.values())
     rows = []
     for key, group in members.items():
         folder = os.path.dirname(group[0])
         name = folder if len(group) > 1 and folder and in_folder[folder] == 1 else group[0]
-        rows.append((name, group, (Source(tuple(files[path] for path in group)),), headers.get(group[0]) or {}, key[0]))
+        files, tags = tuple(os.path.join(root, path) for path in group), headers.get(group[0]) or {}
+        if frames := _frames_as_cases(tags, settings):
+            for frame in range(frames):
+                rows.append((f"{name}/{frame + 1:04d}", group, (Source(files, (FRAME, frame)),), tags, key[0]))
+        else:
+            rows.append((name, [*group, pairs[name]] if name in pairs else group, (Source(files),), tags, key[0]))
     return pd.DataFrame(rows, columns=["image", "paths", "sources", "tags", "kept"], dtype=object).astype(
         {"kept": bool}
     )

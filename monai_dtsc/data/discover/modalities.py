@@ -19,15 +19,13 @@ _SAME |= {"LAT": "lateral", "LATERAL": "lateral", "L": "lateral", "FRONTAL": "fr
 
 def _traits(path: str, tags: Tags, label: str, view: str) -> dict[str, str]:
     name = "/" + "/".join(part for part in path.lower().split("/") if part != label.lower())
-    volume = tags.get("Modality") == "MR" or name.endswith((".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd"))
+    volume = tags.get("Modality") == "MR" or name.endswith(
+        (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".hdr")
+    )
     described = f"{name}/{tags.get('SeriesDescription', '').lower()}/"
     sequences, views = (_SEQUENCE.findall(described), [""]) if volume else ([], ["", *_VIEW.findall(described)])
     return {
-        "content": "mask"
-        if _MASK.search(name)
-        else "localiser"
-        if "LOCALIZER" in tags.get("ImageType", "")
-        else "image",
+        "content": "mask" if _MASK.search(name) else tags.get("content", "image"),
         "modality": tags.get("Modality", ""),
         "view": (tags.get("ViewPosition") or view or views[-1]).upper(),
         "sequence": sequences[-1] if sequences and sequences[-1] != label.lower() else "",
@@ -43,9 +41,8 @@ def check_kinds(cases: pd.DataFrame, allow_mixed: bool) -> None:
         [_traits(paths[0], tags, label, view) for paths, tags, label, view in rows], cases.index, dtype=object
     )
     studies = pd.Series([tags.get("StudyInstanceUID", "") for tags in cases["tags"]], cases.index)
-    series = pd.Series(
-        [tags.get("SeriesDescription", "") * (tags.get("Modality") == "MR") for tags in cases["tags"]], cases.index
-    )
+    described = [tags.get("SeriesDescription", "") if tags.get("Modality") == "MR" else "" for tags in cases["tags"]]
+    series = pd.Series(described, cases.index)
     if series[series != ""].groupby(studies).nunique().gt(1).any():  # across studies, names differ by site
         traits["sequence"] = series
     for trait in traits:

@@ -25,7 +25,8 @@ def _stem(path: str) -> str:
 
 
 def _by_path(cases: pd.DataFrame, root: Path, table_folder: Path) -> Callable[[str], list[int]]:
-    exact = {path: case for case, paths in enumerate(cases["paths"]) for path in paths}
+    whole = [not sources[0].member for sources in cases["sources"]]  # frames are named like files in a folder
+    exact = {path: case for case, paths in enumerate(cases["paths"]) if whole[case] for path in paths}
     exact |= {name: case for case, name in enumerate(cases["image"])}
     beside = os.path.relpath(table_folder, root)
     loose: dict[

@@ -15,6 +15,7 @@ from monai_dtsc.data.labels.matching import join
 from monai_dtsc.data.labels.tables import TABLE_ENDINGS
 from monai_dtsc.data.settings import ReadSettings
 from monai_dtsc.errors import InputError, some
+from monai_dtsc.io.npz import check_archive
 from monai_dtsc.io.scan import Source
 from monai_dtsc.tasks import NO_FINDING
 
@@ -39,6 +40,7 @@ def from_folders(cases: pd.DataFrame) -> pd.DataFrame:
 def from_medmnist(file: Path) -> tuple[pd.DataFrame, bool]:
     rows: list[tuple[object, ...]] = []
     multi_label = False
+    check_archive(file)
     try:
         with np.load(file) as arrays:
             for side in ("train", "val", "test"):

@@ -30,11 +30,13 @@ def _near_copies(cases: pd.DataFrame, cache: Cache) -> tuple[np.ndarray, np.ndar
 def add_groups(cases: pd.DataFrame, cache: Cache) -> pd.DataFrame:
     """Add two columns that number groups of cases.
 
-    `certain` is shared by cases of one patient or with identical pixels. `group` is also shared by the cases of a
-    likely patient, and by near-copies.
+    `certain` is shared by cases of one patient or one file, or with identical pixels. `group` is also shared by the
+    cases of a likely patient, and by near-copies.
     """
     ids = [cases[column].map(canonical_id) for column in (*ID_COLUMNS, "patient")]
-    links = np.concatenate([links_by(values) for values in (*ids, cases["content"])])
+    files = pd.Series([paths[0] for paths in cases["paths"]])
+    shared_files = files.where(files.duplicated(keep=False), "")  # the frames of one file
+    links = np.concatenate([links_by(values) for values in (*ids, cases["content"], shared_files)])
     certain = components(len(cases), links)
     links = np.concatenate([links, links_by(cases["likely_patient"])])
     groups = components(len(cases), links)
