@@ -34,7 +34,7 @@ _METHOD = {
     "val": "Each run chose its weights on this validation data, so all scores are a little high. "
     "The spread is over seeds; it leaves out the luck of which cases are in the split.",
     "test": "The spread is over seeds; it leaves out the luck of which cases are in the split.",
-    "folds": "The spread is over folds and seeds, and the test is "
+    "folds": "The spread is over folds and seeds. The test counts each fold once, with its mean over the seeds, and is "
     "corrected for the overlap of the folds' training data.",
 }
 
@@ -67,7 +67,7 @@ def _cells(table: pd.DataFrame, metric: str) -> list[list[str]]:
                 " ".join(filter(None, [row["method"], row["setting"]])),
                 f"{100 * row['label_fraction']:g}%",
                 f"{row['labeled_train']:.0f} / {row['labeled_val']:.0f}",
-                str(row["runs"]),
+                f"{row['runs']} ({row['collapsed']} collapsed)" if row["collapsed"] else str(row["runs"]),
                 *(
                     " ± ".join(filter(None, (_number(row[key], ".1f", 100) for key in (name, f"{name}_sd"))))
                     for name in shown
@@ -125,7 +125,7 @@ def write_outputs(
     )
     lines = ["| " + " | ".join(map(markdown_text, row)) + " |" for row in cells]
     grid = "\n".join([lines[0], "|---" * len(cells[0]) + "|", *lines[1:]])
-    markdown = "\n\n".join([markdown_text(verdict), *notes, grid, method]) + "\n"
+    markdown = "\n\n".join([markdown_text(verdict), *map(markdown_text, notes), grid, method]) + "\n"
     lines = [" & ".join(map(_latex, row)) + r" \\" for row in cells]
     latex = [
         *(f"% {line}" for line in (verdict, *notes)),

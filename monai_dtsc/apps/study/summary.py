@@ -11,8 +11,9 @@ import pandas as pd
 from monai_dtsc.apps.study.outputs import write_outputs
 from monai_dtsc.apps.study.plan import BASELINE, BOUND, Arm, Run, Study
 from monai_dtsc.data.labels.tables import read_table, write_table
+from monai_dtsc.errors import some
 from monai_dtsc.metrics import mean_auc
-from monai_dtsc.metrics.paired import holm, paired_test, verdict
+from monai_dtsc.metrics.paired import NO_VERDICT, cross_validated_test, holm, paired_test, verdict
 from monai_dtsc.storage import read_versioned
 from monai_dtsc.tasks import MultiClass, MultiLabel
 
@@ -48,12 +49,20 @@ def _out_of_fold(runs: list[Run], folder: Path, classes: list[str]) -> list[floa
 
 
 def compare_scores(scores: dict[Arm, dict[Any, float]], overlap: float) -> dict[Arm, dict[str, Any]]:
-    """Each method against its baseline, paired by seed and fold. The methods are one family of comparisons."""
+    """Test each method against its baseline. The methods are one family of comparisons.
+
+    An arm's scores are keyed by (seed, fold), where the fold is None without cross-validation.
+    """
     tests = {}
     for arm, own in scores.items():
+        if arm.name in (BASELINE, BOUND):
+            continue
         base = scores.get(arm.baseline(), {})
-        if arm.name not in (BASELINE, BOUND):
-            tests[arm] = paired_test([own[pair] - base[pair] for pair in own if pair in base], overlap)
+        differences = {pair: own[pair] - base[pair] for pair in own if pair in base}
+        if any(isinstance(pair, tuple) and pair[1] is not None for pair in differences):
+            tests[arm] = cross_validated_test(differences, overlap)
+        else:
+            tests[arm] = paired_test(list(differences.values()), overlap)
     adjusted = holm([test.p for test in tests.values()])
     return {
         arm: {**test._asdict(), "p_holm": p, "verdict": verdict(test.difference, p)}
@@ -61,26 +70,64 @@ def compare_scores(scores: dict[Arm, dict[Any, float]], overlap: float) -> dict[
     }
 
 
+def _arm_text(arm: Arm) -> str:
+    return f"{' '.join(filter(None, [arm.name, arm.setting_text]))} at {100 * arm.fraction:g}% of the labels"
+
+
 def first_line(results: dict[Arm, dict[str, Any]], metric: str, where: str) -> str:
-    said = {word: [arm for arm in results if results[arm]["verdict"] == word] for word in ("helped", "hurt")}
-    phrases = [
-        f"{word} with "
-        + ", ".join(
-            f"{' '.join(filter(None, [arm.name, arm.setting_text]))} at {100 * arm.fraction:g}% of the labels "
-            f"({100 * results[arm]['difference']:+.1f} points)"
-            for arm in arms
-        )
-        for word, arms in said.items()
-        if arms
-    ]
-    if not phrases:
+    """Say whether the unlabelled data helped, given the results of the arms that used it."""
+    if not results:
+        return "There is no verdict, because no finished run trained on unlabelled data."
+    by_verdict: dict[str, list[Arm]] = defaultdict(list)
+    for arm, result in results.items():
+        by_verdict[result["verdict"]].append(arm)
+    untested = by_verdict.pop(NO_VERDICT, [])
+    if not by_verdict:
         return (
+            "There is no verdict on the unlabelled data. It takes two or more seeds or folds on which a method and "
+            "its baseline both have a score, and gains that are not all the same."
+        )
+    phrases = []
+    for word in ("helped", "hurt"):
+        if arms := by_verdict.pop(word, []):
+            gains = (f"{_arm_text(arm)} ({100 * results[arm]['difference']:+.1f} points)" for arm in arms)
+            phrases.append(f"{word} with {', '.join(gains)}")
+    if phrases:
+        line = f"The unlabelled data {', and '.join(phrases)}, by {metric} on {where}."
+    else:
+        line = (
             f"Training with the unlabelled data cannot be told apart from training without it, by {metric} on {where}."
         )
-    rest = " The other settings cannot be told apart from supervised training." * (
-        sum(map(len, said.values())) < len(results)
-    )
-    return f"The unlabelled data {', and '.join(phrases)}, by {metric} on {where}.{rest}"
+    if untested:
+        line += f" There is no verdict on {some(map(_arm_text, untested))}."
+    if phrases and by_verdict:
+        line += " The other settings cannot be told apart from supervised training."
+    return line
+
+
+def collapsed(scores: dict[str, Any]) -> bool:
+    """Whether a run gave every case the same answer, though their labels differ."""
+    rates = [(row["recall"], row["specificity"]) for row in scores.get("per_class", {}).values()]
+    rates = [pair for pair in rates if None not in pair]
+    return bool(rates) and all(pair in ((0, 1), (1, 0)) for pair in rates)
+
+
+def _notes(sample: dict[str, Any], failed: int, collapsed_runs: list[str], repeats: int) -> list[str]:
+    """What a reader of the table must not miss. `sample` is one run's metrics."""
+    notes = []
+    if collapsed_runs:
+        notes.append(
+            f"{len(collapsed_runs)} of the runs collapsed to one class, giving every case the same answer: "
+            f"{some(collapsed_runs, 6)}. Their scores count in the means and the gains."
+        )
+    if failed:
+        notes.append(f"{failed} of the runs failed, and are left out.")
+    if sample["demonstration"]:
+        notes.append("This is generated demonstration data.")
+    notes += [note for note in sample["warnings"] if note.startswith(("LEAKY", "Patient separation"))]
+    if repeats < 3:
+        notes.append("Fewer than 3 seeds or folds say little about the spread.")
+    return notes
 
 
 def summarize(study: Study, runs: list[Run], folder: Path, side: str, failed: int) -> tuple[str, list[Arm]]:
@@ -90,8 +137,11 @@ def summarize(study: Study, runs: list[Run], folder: Path, side: str, failed: in
     for run in runs:
         by_arm[run.arm].append(run)
 
+    scored = {name: each["val" if side == "val" else "test"] or {} for name, each in metrics.items()}
+    collapsed_runs = [name for name in scored if collapsed(scored[name])]
+
     def value(run: Run, name: str) -> float:
-        number = (metrics[run.name]["val" if side == "val" else "test"] or {}).get(name)
+        number = scored[run.name].get(name)
         return math.nan if number is None else number
 
     scores = {
@@ -109,6 +159,7 @@ def summarize(study: Study, runs: list[Run], folder: Path, side: str, failed: in
             **dict(arm.setting),
             "setting": arm.setting_text,
             "runs": len(own),
+            "collapsed": sum(run.name in collapsed_runs for run in own),
         }
         for name in SCORES:
             row[name], row[f"{name}_sd"] = _mean_and_spread([value(run, name) for run in own])
@@ -124,19 +175,14 @@ def summarize(study: Study, runs: list[Run], folder: Path, side: str, failed: in
     table = pd.DataFrame(rows)
 
     sample = next(iter(metrics.values()))
-    notes = [f"{failed} of the runs failed, and are left out."] * bool(failed)
-    notes += ["This is generated demonstration data."] * sample["demonstration"]
-    notes += [note for note in sample["warnings"] if note.startswith(("LEAKY", "Patient separation"))]
-    notes += ["Fewer than 3 seeds or folds say little about the spread."] * (len(study.seeds) * folds < 3)
+    notes = _notes(sample, failed, collapsed_runs, folds if side == "folds" else len(study.seeds))
+    with_unlabeled = {
+        run.arm
+        for run in runs
+        if metrics[run.name]["method"] != BASELINE and metrics[run.name]["counts"]["unlabeled_train"]
+    }
+    line = first_line({arm: results[arm] for arm in results if arm in with_unlabeled}, study.metric, WHERE[side])
     table = table.assign(leaky=True) if sample["leaky"] else table
-    text = write_outputs(
-        folder,
-        "test" if side == "test" else "results",
-        table,
-        first_line(results, study.metric, WHERE[side]),
-        notes,
-        study,
-        side,
-    )
+    text = write_outputs(folder, "test" if side == "test" else "results", table, line, notes, study, side)
     order = np.argsort(-table[study.metric].fillna(0).to_numpy(), kind="stable")
     return text, [list(by_arm)[place] for place in order]
