@@ -1,5 +1,7 @@
 """Errors that a user can act on, and the wording that they share."""
 
+import re
+import shlex
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -16,6 +18,14 @@ def some(items: Iterable[object], limit: int = 3) -> str:
     """The first few items, and how many more there are."""
     texts = [str(item) for item in items]
     return ", ".join(texts[:limit]) + (f" (and {len(texts) - limit} more)" if len(texts) > limit else "")
+
+
+def option(key: str, value: object) -> str:
+    """A key and its value as they are typed in a shell, for a remedy that can be pasted."""
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if re.fullmatch(r"\w+", text):
+        return f"--{key} {text}"
+    return f"--{key} {shlex.quote(text)}" if re.search(r'["$`!\\]', text) else f'--{key} "{text}"'
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,21 +12,18 @@ from monai_dtsc.data.cache import Cache
 from monai_dtsc.data.discover.files import find_cases, list_files
 from monai_dtsc.data.discover.modalities import check_kinds, stack_sequences
 from monai_dtsc.data.discover.patients import named_patients, real_ids
-from monai_dtsc.data.labels.columns import LabelTable
-from monai_dtsc.data.labels.sources import (
-    apply_tables,
-    choose_tables,
-    from_folders,
-    from_medmnist,
-    from_names,
-    holds_findings,
-    read_tables,
-)
-from monai_dtsc.data.labels.spelling import tidy
+from monai_dtsc.data.discover.selection import Selection, without_twins
+from monai_dtsc.data.labels.columns import LabelTable, no_key
+from monai_dtsc.data.labels.folders import from_folders, from_names, refuse_sides_as_classes
+from monai_dtsc.data.labels.joining import join
+from monai_dtsc.data.labels.layouts import from_medmnist
+from monai_dtsc.data.labels.sources import choose_tables, keep_label_tables, missing_rows, nothing_matches, read_tables
+from monai_dtsc.data.labels.spelling import Spelling
 from monai_dtsc.data.labels.tables import TABLE_ENDINGS
+from monai_dtsc.data.labels.values import case_columns, case_labels
 from monai_dtsc.data.settings import ReadSettings
 from monai_dtsc.data.splits.likely_patients import likely_patients
-from monai_dtsc.errors import InputError, some, unknown
+from monai_dtsc.errors import InputError, option, some, unknown
 from monai_dtsc.tasks import MultiClass, MultiLabel, Task
 
 log = logging.getLogger(__name__)
@@ -59,86 +56,151 @@ def _locate(settings: ReadSettings) -> tuple[Path, Path | None, list[Path]]:
         raise InputError(f"dataset_dir: {place} does not exist. Give the folder that holds your images.")
     if place.is_dir():
         return place, None, tables
-    return (
-        (place.parent, None, [place, *tables])
-        if place.suffix.lower() in TABLE_ENDINGS
-        else (place.parent, place, tables)
-    )
+    if place.name.lower().endswith(TABLE_ENDINGS):
+        return place.parent, None, [place, *tables]
+    return place.parent, place, tables
 
 
 def _paths_in(root: Path, tables: list[LabelTable], only_listed: bool) -> list[str]:
-    """The files under `root`, and those outside it that the table points to."""
-    keys = list(tables[0].keys) if tables and tables[0].by == "image" else []
-    keys = keys if only_listed else [key for key in keys if key.startswith(("/", "../"))]
-    listed = {os.path.relpath(tables[0].path.parent / key, root) for key in keys}
+    """The files under `root`, and those outside it that the tables point to."""
+    keys = [
+        (table.path.parent, key.replace("\\", "/"))
+        for table in tables
+        if table.key and table.by == "image" and (table.label_columns or table is tables[0])
+        for key in table.cells[table.key]
+    ]
+    listed = {
+        os.path.relpath(folder / key, root) for folder, key in keys if only_listed or key.startswith(("/", "../"))
+    }
     present = {path for path in listed if os.path.isfile(os.path.join(root, path))}
     if only_listed and listed and present == listed:
         return sorted(present)
     return list_files(root) + sorted(path for path in present if path.startswith(".."))
 
 
-def _labeled_cases(settings: ReadSettings, cache: Cache | None, training: bool) -> Catalog:
-    """With labels as they were written, and cases that a filter leaves out still there."""
+def _check_renamed(settings: ReadSettings, labels: Iterable[str], multi_label: bool) -> None:
+    """A name in the key `classes` that no label has is a mistake in typing."""
+    names = {name.strip() for label in labels for name in (label.split("|") if multi_label else [label])}
+    folded = {spelling.casefold() for name in names for spelling in (name, name.removeprefix("?"))}
+    for name in settings.classes:
+        if name.casefold() not in folded:
+            raise unknown("class in the key classes:", name, names - {""})
+
+
+def _from_own_labels(catalog: Catalog, settings: ReadSettings, known: Sequence[str]) -> Catalog:
+    """The catalog of cases that come with their labels, from folders or from an archive."""
+    cases, multi_label = catalog.cases, catalog.task.multi_label
+    cases = cases.assign(kept=Selection(settings).keeps_cases(cases, []))
+    written = cases["label"].str.replace(settings.label_separator, "|", regex=False) if multi_label else cases["label"]
+    if not known:
+        _check_renamed(settings, written.unique(), multi_label)
+    written = written.where(cases["kept"], "")
+    spelling = Spelling(written, multi_label, settings.classes, known)
+    if not known:
+        refuse_sides_as_classes(written, settings)
+        spelling.refuse_doubtful(catalog.origin.capitalize())
+    return replace(catalog, cases=cases.assign(written=written, label=spelling(written)))
+
+
+def _no_label_column(table: LabelTable) -> InputError:
+    counts = table.cells[table.others].nunique()
+    example = f", as in {option('label_column', counts[counts > 1].idxmin())}" if (counts > 1).any() else ""
+    return InputError(
+        f"{table.name}: no column is clearly the label (of {some(table.others, 12) or 'none left'}). "
+        f"Name it in label_column{example}, or give a list if each class has a column."
+    )
+
+
+def _from_tables(
+    root: Path, cases: pd.DataFrame, tables: list[LabelTable], settings: ReadSettings, known: Sequence[str]
+) -> Catalog:
+    """The catalog of cases whose labels are in tables. The tables win over folders."""
+    if not known and not any(table.label_columns for table in tables):
+        raise _no_label_column(tables[0]) if tables[0].key else no_key(tables[0])
+    if not known and set(tables[0].cells) == {"image", "label", "patient", "doubt"}:
+        raise InputError(
+            f"{tables[0].name} holds suggestions, and would replace your labels. Pass it as more_labels instead."
+        )
+    joined = join(tables, cases, root)
+    labeled = keep_label_tables(joined)
+    selection = Selection(settings)
+    columns = [each.by_case(each.table.cells[column]) for each in joined for column in each.table.cells]
+    cases = cases.assign(kept=selection.keeps_cases(cases, columns), label="", written="", subfolder="")
+    missing = missing_rows(joined, cases, selection)
+    if not known and missing and all(each.case_of.empty for each in labeled):
+        raise nothing_matches(missing[0], some(each.table.name for each in labeled))
+
+    multi_label = bool(settings.multi_label) or any(each.table.multi_label for each in labeled)
+    if settings.multi_label is False and not any(each.table.has_marks for each in labeled):
+        multi_label = False
+    if labeled:
+        labels, written = case_labels(labeled, cases, multi_label, settings, known)
+        cases = cases.assign(**labels)
+        if not known:
+            _check_renamed(settings, written, multi_label)
+    # A folder such as stage_2_test is held out only where it has labels to score.
+    cases["split"] = cases["split"].mask(cases["paired"] & (cases["label"] == ""), "")
+    cases = cases.assign(**case_columns(joined, cases))
+    return Catalog(root, cases, missing, _task(multi_label), some((table.name for table in tables), 9))
+
+
+def _labeled_cases(settings: ReadSettings, cache: Cache | None, known: Sequence[str]) -> Catalog:
+    """Each case has its `label`, and that label as it was `written`. Cases that are not `kept` are still there."""
     root, file, table_files = _locate(settings)
-    tables = read_tables(table_files, settings)
-    only_listed = not training and not file and not Path(settings.dataset_dir or "-").is_dir()
+    tables = read_tables(table_files, settings, known)
+    only_listed = bool(known) and not file and not Path(settings.dataset_dir or "-").is_dir()
     paths = [file.name] if file else _paths_in(root, tables, only_listed)
-    cases = find_cases(root, paths, settings, cache)
+    cases = without_twins(find_cases(root, paths, settings, cache))
     archives = [path for path in paths if path.lower().endswith(".npz")]
     if cases.empty and len(archives) == 1:
         cases, multi_label = from_medmnist(root / archives[0])
-        return Catalog(root, cases.assign(named=""), [], _task(multi_label), archives[0])
+        catalog = Catalog(root, cases.assign(named=""), [], _task(multi_label), archives[0])
+        return _from_own_labels(catalog, settings, known)
     if not cases["kept"].any():
         why = "include and exclude leave none" if len(cases) else "the formats are listed in docs/data.md"
         raise InputError(f"No images in {file or root}: {why}.")
 
     cases = from_folders(cases).assign(named=named_patients(cases["paths"], settings.patient_pattern))
-    tables = tables or read_tables(choose_tables(root, paths, cases["label"], settings), settings)
+    tables = tables or read_tables(choose_tables(root, paths, cases["label"], settings), settings, known)
     if not tables:
         labels = from_names(cases, settings.label_pattern) if settings.label_pattern else list(cases["label"])
-        origin = "class folders" + " and file names" * (labels != list(cases["label"]))
-        return Catalog(root, cases.assign(label=labels), [], _task(settings.multi_label), origin)
-    if training and not any("label" in table.values for table in tables):
-        columns = some((name.removeprefix("column:") for name in tables[0].values), 12)
-        raise InputError(
-            f"{tables[0].path.name}: no column is clearly the label (of {columns}). "
-            "Set label_column to it, or to a list if each class has a column."
-        )
-    if training and set(tables[0].values) == {"label", "patient", "column:doubt"}:
-        raise InputError(
-            f"{tables[0].path.name} holds suggestions, and would replace your labels. Pass it as --more_labels."
-        )
-    cases, missing = apply_tables(cases, tables, root)
+        origin = "class folders" if labels == list(cases["label"]) else "class folders and file names"
+        catalog = Catalog(root, cases.assign(label=labels), [], _task(settings.multi_label), origin)
+        return _from_own_labels(catalog, settings, known)
+    catalog = _from_tables(root, cases, tables, settings, known)
     if only_listed:
-        cases["kept"] &= cases["in_table"]
-    multi_label = tables[0].multi_label or bool(settings.multi_label)
-    if not multi_label and settings.multi_label is None:
-        multi_label = holds_findings(cases["label"], settings.label_separator)
-    origin = some((table.path.name for table in tables), 9)
-    return Catalog(
-        root, cases, [] if file else missing, _task(multi_label), origin
-    )  # a table may cover more than the one file
+        catalog.cases["kept"] &= catalog.cases["in_table"]
+    return replace(catalog, missing=[]) if file else catalog  # a table may cover more than the one file
+
+
+def read_more_labels(file: Path, catalog: Catalog, cases: pd.DataFrame, classes: Sequence[str]) -> pd.Series:
+    """The labels that a table gives to some of `cases`, spelled like `classes`."""
+    settings = ReadSettings(multi_label=catalog.task.multi_label)
+    joined = join(read_tables([file], settings, classes)[:1], cases, catalog.root)
+    if not joined[0].table.label_columns:
+        raise InputError(f"more_labels: {file} has no label column. Correct it.")
+    if missing := missing_rows(joined, cases, Selection(settings)):
+        raise InputError(f"more_labels: {' '.join(missing[0])}. Correct it.")
+    return case_labels(joined, cases, catalog.task.multi_label, settings, classes)[0]["label"]
 
 
 def read_catalog(settings: ReadSettings, cache: Cache | None = None, known: Sequence[str] = ()) -> Catalog:
     """`known` is the classes of a trained model. With it labels are optional, and a table alone lists the cases."""
-    catalog = _labeled_cases(settings, cache, training=not known)
+    catalog = _labeled_cases(settings, cache, known)
     kept = catalog.cases["kept"]
     if not kept.all():
         log.info(f"Left out by include and exclude, or not listed: {(~kept).sum()}.")
-    cases = stack_sequences(catalog.cases[kept].assign(problem=""), settings.sequences).reset_index(drop=True)
+    cases = catalog.cases[kept]
+    cases = cases.assign(problem="", dropped=cases["label"].isna(), label=cases["label"].fillna(""))
+    cases = stack_sequences(cases, settings.sequences).reset_index(drop=True)
     if cases.empty:
+        example = f" For one, {' '.join(catalog.missing[0])}." if catalog.missing else ""
         raise InputError(
-            f"No case in {catalog.root} is left. Check sequences, and that the table's paths start from its folder."
+            f"No case in {catalog.root} is left.{example} Check include, exclude and sequences, and that the table's "
+            "paths start from its folder."
         )
-    check_kinds(cases, settings.allow_mixed)
-
-    separator = settings.label_separator if catalog.task.separator else None
-    spelled = {name.strip().casefold() for label in cases["label"].unique() for name in label.split(separator or "\0")}
-    for name in settings.classes if not known else ():
-        if name.casefold() not in spelled:
-            raise unknown("class in the key classes:", name, spelled - {""})
-    cases["label"] = tidy(cases["label"], separator, settings.classes, known)
+    check_kinds(cases.assign(label=cases["written"]), settings.allow_mixed, settings.exclude)
+    cases["label"] = cases["label"].astype(object).mask(cases.pop("dropped").astype(bool), None)
 
     cases["tagged"] = [tags.get("PatientID", "") for tags in cases["tags"]]
     cases["patient"] = ""

@@ -1,6 +1,7 @@
 """Everything that training needs to know about the data: cases, pixels, labels and sides."""
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +11,13 @@ import numpy as np
 import pandas as pd
 
 from monai_dtsc.data.cache import Cache, digest
-from monai_dtsc.data.catalog import Catalog, read_catalog
-from monai_dtsc.data.labels.columns import read_labels
-from monai_dtsc.data.labels.matching import join
-from monai_dtsc.data.labels.spelling import tidy
+from monai_dtsc.data.catalog import Catalog, read_catalog, read_more_labels
 from monai_dtsc.data.loaders import CaseDataset
-from monai_dtsc.data.settings import DataSettings, ReadSettings
+from monai_dtsc.data.settings import DataSettings
 from monai_dtsc.data.splits.groups import add_groups
 from monai_dtsc.data.splits.split import split_cases
 from monai_dtsc.data.survey import survey_and_decode
-from monai_dtsc.errors import InputError, some
+from monai_dtsc.errors import InputError, option, some
 from monai_dtsc.tasks import Task
 from monai_dtsc.transforms import Preprocess
 
@@ -71,6 +69,14 @@ class Cohort:
             [table, pd.DataFrame(totals, ["(all labelled)", "(patients)" if self.verified else "(groups)"])]
         )
 
+    def by_finding(self) -> pd.DataFrame:
+        """For each finding, how many labelled cases have it, do not have it, and do not say."""
+        marks = self.marks(self.cases[self.cases["label"] != ""])
+        counts = {
+            name: (marks == mark).sum(axis=0) for name, mark in (("positive", 1), ("negative", 0), ("unknown", -1))
+        }
+        return pd.DataFrame(counts, self.classes)
+
     def table(self) -> pd.DataFrame:
         """What split.csv holds. The checksum covers a case's pixels and its label."""
         cases = self.cases.assign(labeled=self.cases["label"] != "", group=self.cases["group"].astype(str))
@@ -84,6 +90,7 @@ class Cohort:
         notes = pd.concat(
             [self.cases["note"], self.left_out["note"].str.partition(":")[0] if len(self.left_out) else None]
         )
+        findings = self.by_finding().itertuples() if self.multi_label else ()
         shapes = self.cases["shape"].value_counts()
         return "\n".join(
             [
@@ -92,6 +99,7 @@ class Cohort:
                 f"{counts['labeled_test']} for test, {counts['unused']} neither trained on nor scored.",
                 *(f"  {count} unused: {note}" for note, count in notes[notes != ""].value_counts().items()),
                 self.by_class().to_string(),
+                *(f"{name}: {yes} positive, {no} negative, {unknown} unknown" for name, yes, no, unknown in findings),
                 f"Sizes: {some(f'{shape} ({count})' for shape, count in shapes.items())}. "
                 f"Exact copies: {self.cases['content'].duplicated().sum()}.",
                 f"Input: {self.preprocess.channels} x {' x '.join(map(str, self.preprocess.size))}"
@@ -106,34 +114,68 @@ class Cohort:
         return [leaky] * self.leaky + [unverified] * (not self.verified)
 
 
-def _refuse_problems(problems: list[tuple[str, str]]) -> None:
+def _refuse_problems(problems: list[tuple[str, str]], can_skip: bool) -> None:
     by_reason: dict[str, list[str]] = {}
     for image, reason in problems:
         by_reason.setdefault(reason.partition("(")[0], []).append(f"  {image}: {reason}")
-    lines = [
-        line
-        for each in by_reason.values()
-        for line in each[:100] + [f"  ... and {len(each) - 100} more"] * (len(each) > 100)
-    ]
+    lines = [f"{len(problems)} of the cases cannot be used:"]
+    for each in by_reason.values():
+        lines += each[:100]
+        if len(each) > 100:
+            lines.append(f"  ... and {len(each) - 100} more")
+    skip = ", or leave them out with --skip_unreadable true, which records them in split.csv" if can_skip else ""
     raise InputError(
-        "\n".join([f"{len(problems)} of the cases cannot be used:", *lines])
-        + "\nPaths are read from the table's folder, or from dataset_dir. Fix these, or leave them out with "
-        "--skip_unreadable true, which records them in split.csv."
+        "\n".join([*lines, f"Paths are read from the table's folder, or from dataset_dir. Fix these{skip}."])
     )
+
+
+def _are_measurements(classes: list[str]) -> bool:
+    """Whether the classes look like ages or sizes: numbers, and more of them than a scale of grades has."""
+    found = [re.fullmatch(r"(-?\d+(?:[.,]\d+)?) ?[a-zA-Z%]{0,6}", name) for name in classes]
+    numbers = {float(match[1].replace(",", ".")) for match in found if match}
+    if len(numbers) < 0.9 * len(classes):
+        return False
+    if not all(number.is_integer() for number in numbers):
+        return len(numbers) > 5
+    is_numbering = min(numbers) in (0, 1) and max(numbers) - min(numbers) < len(numbers)
+    return len(numbers) > (20 if is_numbering else 10)
+
+
+def _check_classes(catalog: Catalog, labels: pd.Series, settings: DataSettings) -> None:
+    """Refuse labels that nothing can be learned from, or that are not classes at all."""
+    task, found = catalog.task, catalog.task.classes_in(labels)
+    labeled = labels[labels != ""]
+    start = f"The labels from {catalog.origin} in {catalog.root} give {len(found)} classes ({some(found)})"
+    if len(found) < task.min_classes:
+        if catalog.missing:
+            _refuse_problems(catalog.missing, can_skip=False)
+        raise InputError(
+            f"{start} for {len(labels)} cases. Put the images in a folder for each class, or add a labels.csv with the "
+            "columns image and label."
+        )
+    if not task.multi_label and _are_measurements(found) and not settings.many_classes:
+        raise InputError(
+            f"{start}, which look like measurements. Regression is not supported: write ranges in the table, or name "
+            "another column in label_column. If each number is a class, give --many_classes true."
+        )
+    if len(found) > max(20, len(labeled) if task.multi_label else len(labeled) / 2) and not settings.many_classes:
+        raise InputError(
+            f"{start} for {len(labels)} cases. Put the images in a folder for each class, or add a labels.csv with the "
+            "columns image and label. If these are the classes, give --many_classes true."
+        )
+    if task.multi_label and not (task.encode(labeled, found) == 0).any():
+        raise InputError(
+            f"In {catalog.origin}, no case is without any of the findings ({some(found)}). Label some that are. "
+            "If an empty cell means that a finding is absent, give --blank absent."
+        )
 
 
 def _add_labels(cases: pd.DataFrame, file: str, catalog: Catalog, classes: list[str]) -> None:
     """Labels that came after the split was made, which therefore stays as it was."""
-    table = read_labels(Path(file), ReadSettings())
-    more, missing = join(cases, table, catalog.root)
-    if missing or "label" not in more:
-        raise InputError(
-            f"more_labels: {' '.join(missing[0]) if missing else f'{file} has no label column'}. Correct it."
-        )
-    labels = tidy(more["label"], catalog.task.separator, {}, classes)
+    labels = read_more_labels(Path(file), catalog, cases, classes)
     if new := set(catalog.task.classes_in(labels)) - set(classes):
         raise InputError(
-            f"more_labels: {some(sorted(new))} in {table.path.name} is not one of {some(classes, 20)}. Correct it."
+            f"more_labels: {some(sorted(new))} in {Path(file).name} is not one of {some(classes, 20)}. Correct it."
         )
     given = labels != ""
     wrong = given & ((cases["split"] != "train") | ((cases["label"] != "") & (cases["label"] != labels)))
@@ -152,18 +194,13 @@ def load_cohort(settings: DataSettings, image_size: Callable[[int], int | Sequen
     catalog = read_catalog(settings, cache)
     dropped = catalog.cases["label"].isna()
     cases = catalog.cases[~dropped]
-    found = catalog.task.classes_in(cases["label"])
-    if len(found) < catalog.task.min_classes or (len(found) > 20 and len(found) > (cases["label"] != "").sum() / 2):
-        raise InputError(
-            f"The labels from {catalog.origin} in {place} give {len(found)} classes ({some(found)}) for {len(cases)} "
-            "cases. Put the images in a folder for each class, or add a labels.csv with the columns image and label."
-        )
+    _check_classes(catalog, cases["label"], settings)
     preprocess, decoded = survey_and_decode(cases["sources"], settings, cache, image_size)
     cases = cases.assign(**decoded.assign(problem=cases["problem"].where(cases["problem"] != "", decoded["problem"])))
     bad = cases["problem"] != ""
     problems = [*catalog.missing, *zip(cases["image"][bad], cases["problem"][bad], strict=True)]
     if problems and (not settings.skip_unreadable or bad.all()):
-        _refuse_problems(problems)
+        _refuse_problems(problems, can_skip=not bad.all())
     left_out = [(image, f"skipped: {reason}") for image, reason in problems]
     left_out += [(image, "its class is dropped") for image in catalog.cases["image"][dropped]]
 
@@ -177,8 +214,10 @@ def load_cohort(settings: DataSettings, image_size: Callable[[int], int | Sequen
     taught = catalog.task.classes_in(cohort.side("train", True)["label"])
     untaught = sorted(set(classes) - set(taught))
     if len(taught) < catalog.task.min_classes or (untaught and not catalog.task.separator and settings.fold is None):
-        raise InputError(
-            f"No labelled training case has the class {some(untaught or found)}. Correct the labels, split afresh with "
-            "--resplit true, or merge or drop the class with the key classes."
-        )
+        ways = ["Correct the labels"]
+        if (catalog.cases["split"] != "").any() and not settings.resplit:
+            ways.append("split afresh with --resplit true")
+        if len(taught) >= catalog.task.min_classes:
+            ways.append(f"drop the class with {option('classes', settings.classes | dict.fromkeys(untaught))}")
+        raise InputError(f"No labelled training case has the class {some(untaught or classes)}. {', or '.join(ways)}.")
     return cohort

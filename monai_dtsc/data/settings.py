@@ -91,9 +91,13 @@ class ReadSettings(Keys):
     label_column: Texts = []
     patient_column: str | None = None
     split_column: str | None = None
+    reader_column: str | None = None
     match_tag: str | None = None
     label_separator: Annotated[str, Field(min_length=1)] = "|"
     multi_label: bool | None = None
+    blank: Literal["auto", "absent", "unknown"] = "auto"
+    uncertain: Literal["unknown", "absent", "present"] = "unknown"
+    disagreement: Literal["majority", "any", "all", "unknown"] | None = None
     label_pattern: Pattern | None = None
     patient_pattern: Pattern | None = None
     classes: dict[str, str | None] = {}
@@ -113,6 +117,7 @@ class DataSettings(ReadSettings):
     window: Annotated[Literal["auto", "none"] | tuple[float, float], BeforeValidator(_window)] = "auto"
     channels: Count | None = None
     keep_slices: bool = False
+    many_classes: bool = False
     resplit: bool = False
     val_as_test: bool = False
     allow_leaks: bool = False

@@ -131,15 +131,15 @@ def test_a_name_that_fits_two_files_is_refused(tmp_path):
 def test_a_column_for_each_class(tmp_path):
     rows = "".join(f"{k:03d};{('1,0;0,0', '0;1e0', 'No;TRUE', ';')[k % 4]}\n" for k in range(12))
     assert list(cohort(with_table(tmp_path, "image;MEL;NV\n" + rows)).cases["label"]) == ["MEL", "NV", "NV", ""] * 3
-    with refused("row 2", "MEL is '#N/A'"):
-        cohort(with_table(tmp_path, "image;MEL;NV\n" + rows.replace("1,0", "#N/A", 1)))
+    with refused("row 2", "MEL is 'ask'"):
+        cohort(with_table(tmp_path, "image;MEL;NV\n" + rows.replace("1,0", "ask", 1)))
 
 
 def test_findings_in_columns_may_be_partly_known(tmp_path):
     with_table(tmp_path, "image,mass,edema\n000,1,1\n001,0,\n002,,\n003,0,0\n004,-1,1\n", count=5)
     with refused("multi_label"):
         cohort(tmp_path)
-    found = cohort(tmp_path, multi_label=True, test_size=0, val_size=0)
+    found = cohort(tmp_path, multi_label=True, blank="unknown", test_size=0, val_size=0)
     assert found.classes == ["edema", "mass"]
     assert found.marks(found.cases).tolist() == [[1, 1], [-1, 0], [-1, -1], [0, 0], [1, -1]]
 
@@ -149,7 +149,7 @@ def test_a_table_keyed_by_accession_covers_several_images(tmp_path):
         dicom(tmp_path / f"IM{k}", stripes(k), AccessionNumber=f"00{k // 2}", PatientID=f"p{k // 2}")
     (tmp_path / "labels.csv").write_text("Accession Number,label\n000,a\n001,b\n002,a\n")
     assert list(cohort(tmp_path).cases["label"]) == ["a", "a", "b", "b", "a", "a", "", ""]
-    (tmp_path / "labels.csv").write_text("Accession Number,label\n000,a\n001,b\n2,a\n")
+    (tmp_path / "labels.csv").write_text("Accession Number,label\n000,a\n001,b\n9,a\n")
     with refused("AccessionNumber of no image", "row 4"):
         cohort(tmp_path)
 

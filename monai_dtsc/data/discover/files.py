@@ -1,6 +1,5 @@
 """From a folder to a table of cases, before any label is read."""
 
-import fnmatch
 import logging
 import os
 from collections import Counter, defaultdict
@@ -12,6 +11,7 @@ import pandas as pd
 from pydicom.datadict import keyword_dict
 
 from monai_dtsc.data.cache import Cache, digest, stamp
+from monai_dtsc.data.discover.selection import Rule, Selection
 from monai_dtsc.data.labels.tables import TABLE_ENDINGS
 from monai_dtsc.data.parallel import parallel_map
 from monai_dtsc.data.settings import ReadSettings
@@ -71,21 +71,6 @@ def tag_named(name: str) -> str:
     return keywords[name.replace(" ", "").lower()]
 
 
-class Rule:
-    """`Tag=pattern`, or a pattern for a case's path or any one name in it. Letter case does not matter."""
-
-    def __init__(self, text: str) -> None:
-        name, equals, pattern = text.partition("=")
-        self.text = text
-        self.tag = tag_named(name) if equals and name.replace(" ", "").isalnum() else None
-        self.pattern = (pattern if self.tag else text).strip().rstrip("/").lower()
-
-    def matches(self, path: str, tags: Tags) -> bool:
-        whole = (tags.get(self.tag, "") if self.tag else path).lower()
-        texts = [whole, *whole.split("\\" if self.tag else "/")]
-        return bool(fnmatch.filter(texts, self.pattern)) or (not self.tag and whole.startswith(self.pattern + "/"))
-
-
 def _read_tags(root: Path, names: Sequence[str], decoder: int, path: str) -> Tags | None:
     return read_tags(os.path.join(root, path), names, ending_of(path) in DICOM_ENDINGS, decoder)
 
@@ -138,10 +123,9 @@ def _frames_as_cases(tags: Tags, settings: ReadSettings) -> int:
 
 def find_cases(root: Path, paths: list[str], settings: ReadSettings, cache: Cache | None) -> pd.DataFrame:
     """A row for each file or DICOM series: `image` (its name), `paths`, `sources`, `tags`, and whether it is `kept`."""
-    include, exclude, sequences = (
-        [Rule(text) for text in texts] for texts in (settings.include, settings.exclude, settings.sequences)
-    )
-    wanted = {rule.tag for rule in (*include, *exclude, *sequences) if rule.tag}
+    selection = Selection(settings, paths)
+    wanted = {rule.tag for rule in selection.rules if rule.tag}
+    wanted |= {tag_named(rule.field) for rule in map(Rule, settings.sequences) if rule.field}
     names = sorted({*TAGS, *wanted, *([tag_named(settings.match_tag)] if settings.match_tag else [])})
     pairs = _analyze_pairs(root, paths) if settings.decoder > 1 else {}
     headers_of = {pixel_file: header for header, pixel_file in pairs.items()}
@@ -159,10 +143,7 @@ def find_cases(root: Path, paths: list[str], settings: ReadSettings, cache: Cach
         tags = headers.get(path, {})
         if tags is None:
             continue
-        kept = not any(rule.matches(path, tags) for rule in exclude) and all(
-            any(rule.matches(path, tags) for rule in include if rule.tag == tag)
-            for tag in {rule.tag for rule in include}
-        )
+        kept = selection.keeps_file(path, tags)
         members[(kept, *_series_of(path, tags, settings))].append(path)
 
     in_folder = Counter(os.path.dirname(group[0]) for group in members.values())

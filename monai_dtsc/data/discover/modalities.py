@@ -2,11 +2,15 @@
 
 import logging
 import re
+from collections.abc import Sequence
 
 import pandas as pd
 
-from monai_dtsc.data.discover.files import Rule, Tags
-from monai_dtsc.errors import InputError, some
+from monai_dtsc.data.discover.files import Tags
+from monai_dtsc.data.discover.selection import Rule, rules_against
+from monai_dtsc.data.labels.missing import is_blank
+from monai_dtsc.data.labels.tables import simple
+from monai_dtsc.errors import InputError, option, some
 
 log = logging.getLogger(__name__)
 
@@ -15,6 +19,8 @@ _SEQUENCE = re.compile(r"[/_.\- ](t1|t1ce|t1c|t1gd|t2|t2star|flair|dwi|adc|bold|
 _VIEW = re.compile(r"[/_.\- ](frontal|pa|ap|lateral|lat)(?=[/_.\- ])")
 _SAME = {"CR": "X-ray", "DX": "X-ray", "PA": "frontal", "AP": "frontal", "LL": "lateral", "RL": "lateral"}
 _SAME |= {"LAT": "lateral", "LATERAL": "lateral", "L": "lateral", "FRONTAL": "frontal"}
+_SAME |= {"POSTEROANTERIOR": "frontal", "ANTEROPOSTERIOR": "frontal", "AP_HORIZONTAL": "frontal"}
+_VIEW_COLUMNS = ("view", "viewposition", "projection", "frontallateral")
 
 
 def _traits(path: str, tags: Tags, label: str, view: str) -> dict[str, str]:
@@ -32,10 +38,10 @@ def _traits(path: str, tags: Tags, label: str, view: str) -> dict[str, str]:
     }
 
 
-def check_kinds(cases: pd.DataFrame, allow_mixed: bool) -> None:
-    """Log the kinds, and refuse those that do not belong in one model."""
-    column = next((name for name in cases if re.fullmatch(r"column:view[ _]?(position)?", name.lower())), None)
-    views = cases[column] if column else [""] * len(cases)
+def check_kinds(cases: pd.DataFrame, allow_mixed: bool, exclude: Sequence[str] = ()) -> None:
+    """Log the kinds, and refuse those that do not belong in one model. The remedy adds rules to `exclude`."""
+    column = next((name for name in cases if name.startswith("column:") and simple(name[7:]) in _VIEW_COLUMNS), None)
+    views = ["" if is_blank(view) else view for view in cases[column]] if column else [""] * len(cases)
     rows = zip(cases["paths"], cases["tags"], cases["label"], views, strict=True)
     traits = pd.DataFrame(
         [_traits(paths[0], tags, label, view) for paths, tags, label, view in rows], cases.index, dtype=object
@@ -52,11 +58,14 @@ def check_kinds(cases: pd.DataFrame, allow_mixed: bool) -> None:
             log.info(f"By {trait}: {counts}.")
         families = values.map(lambda value: _SAME.get(value, value))
         if families.nunique() > 1 and not allow_mixed:
-            example = cases["image"][(families == families.value_counts().index[-1]).idxmax()]
+            main = "image" if "image" in set(families) else families.value_counts().index[0]
+            unwanted = families[families != main]
+            rules = rules_against(cases, values[unwanted.index], column)
+            keep = option("exclude", [*exclude, *rules]) if rules else "include or exclude"
+            channels = ", make channels of them with sequences" if trait == "sequence" else ""
             raise InputError(
-                f"The cases differ in {trait} ({counts}), such as {example}. Keep one kind with include or exclude "
-                '(as in --exclude "*mask*" or --include "ViewPosition=PA"), make channels of them with sequences, '
-                "or pool them with --allow_mixed true."
+                f"The cases differ in {trait} ({counts}), such as {cases['image'][unwanted.index[0]]}. Keep one kind "
+                f"with {keep}{channels}, or pool them with --allow_mixed true."
             )
 
 

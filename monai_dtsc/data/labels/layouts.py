@@ -1,17 +1,25 @@
-"""Published data sets whose tables are not one row a case, or are known by their names."""
+"""Labels that are not published as a table with one row for each case: datalists, MedMNIST, MRNet and RSNA."""
 
+import json
+import math
 import re
+import zipfile
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
-from monai_dtsc.data.labels.tables import read_cells, simple
+from monai_dtsc.data.labels.cells import read_lists
+from monai_dtsc.data.labels.tables import clean, read_bytes, read_cells, simple
 from monai_dtsc.errors import InputError
+from monai_dtsc.io.npz import check_archive
+from monai_dtsc.io.scan import Source
 
 PUBLISHED = re.compile(
     r"(Data_Entry_2017\w*|ISIC\w+_GroundTruth\w*|HAM10000_metadata|stage_\d_train|train[-_]abnormal)\.csv"
     r"|data(set|list)\.json"
 )
+MAX_ARCHIVE_CASES, MAX_ARCHIVE_FINDINGS = 500_000, 100
 
 
 def is_mrnet(path: Path) -> bool:
@@ -34,16 +42,96 @@ def read_mrnet(path: Path) -> pd.DataFrame:
     return table.set_axis(range(1, len(table) + 1))
 
 
-def widen_rsna(table: pd.DataFrame, path: Path) -> pd.DataFrame | None:
-    """RSNA's `ID,Label` has a row for each image and finding, as in ID_0a1b2c_epidural,0. None for any other table."""
-    if list(map(simple, table.columns)) != ["id", "label"] or table.empty:
-        return None
-    parts = table.iloc[:, 0].str.extract(r"^(?P<image>ID_[0-9a-zA-Z]+)_(?P<finding>[a-z]+)$")
-    if parts.isna().any(axis=None):
-        return None
-    long = parts.assign(mark=table.iloc[:, 1]).drop_duplicates()
-    if (torn := long.duplicated(["image", "finding"])).any():
+def widen(table: pd.DataFrame, keys: list[str], finding: str, mark: str, path: Path) -> pd.DataFrame:
+    """From a row for each case and finding, with its `mark`, to a column for each finding."""
+    long = table[table[finding] != ""].drop_duplicates([*keys, finding, mark])
+    if (torn := long.duplicated([*keys, finding])).any():
         raise InputError(f"{path.name}, row {torn.idxmax()}: it disagrees with an earlier row. Correct or remove one.")
-    rows = long.drop_duplicates("image")["image"]
-    wide = long.pivot(index="image", columns="finding", values="mark").fillna("").loc[rows]
-    return wide.reset_index().set_axis(rows.index).astype(object)
+    wide = long.pivot(index=keys, columns=finding, values=mark)
+    firsts = table.drop_duplicates(keys).drop(columns=[finding, mark, *wide.columns], errors="ignore")
+    return firsts.join(wide, on=keys).fillna("").astype(object)
+
+
+def split_rsna_ids(table: pd.DataFrame) -> pd.DataFrame:
+    """RSNA's `ID,Label` joins the image and the finding, as in ID_0a1b2c_epidural,0. Other tables stay as they are."""
+    if list(map(simple, table.columns)) != ["id", "label"] or table.empty:
+        return table
+    parts = table.iloc[:, 0].str.extract(r"^(?P<image>ID_[0-9a-zA-Z]+)_(?P<finding>[a-z]+)$")
+    return table if parts.isna().any(axis=None) else parts.assign(label=table.iloc[:, 1]).astype(object)
+
+
+def read_datalist(path: Path) -> tuple[pd.DataFrame, dict[str, str]]:
+    """A MONAI Decathlon datalist as a table, and the names of its classes. The images of one entry are its channels."""
+    try:
+        content = json.loads(read_bytes(path))
+        names = content.get("labels") if isinstance(content.get("labels"), dict) else {}
+        if all(isinstance(number, int) for number in names.values()):  # nnU-Net puts the name first
+            names = {str(number): name for name, number in names.items()}
+        rows = []
+        for section in ("training", "validation", "test", "testing", "unlabeled"):
+            for number, entry in enumerate(content.get(section, [])):
+                entry = {"image": entry} if isinstance(entry, str) else dict(entry)
+                label, images = entry.pop("label", None), entry.pop("image")
+                for image in [images] if isinstance(images, str) else images:
+                    visit = "" if isinstance(images, str) else f"{section}{number}"
+                    rows.append({**entry, "image": image, "label": label, "split": section, "_visit": visit})
+        table = pd.DataFrame(rows, range(1, len(rows) + 1), dtype=object)
+        table = table[["image", *table.columns.drop("image")]].fillna("").map(clean).astype(object)
+        return table, {number: clean(name) for number, name in names.items()}
+    except InputError as error:
+        raise InputError(f"Cannot read the datalist {path}: {error}.") from None
+    except (ValueError, KeyError, TypeError, AttributeError, OSError, RecursionError) as error:
+        raise InputError(f'{path} is not a datalist: it needs "training": [{{"image": ..., "label": ...}}].') from error
+
+
+def _header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype]:
+    with archive.open(f"{name}.npy") as stream:
+        old = np.lib.format.read_magic(stream) == (1, 0)
+        shape, _, kind = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+    return shape, kind
+
+
+def _check_medmnist(file: Path, sides: tuple[str, ...]) -> None:
+    """Refuse from the headers alone: a small archive can unpack to gigabytes."""
+    total = 0
+    with zipfile.ZipFile(file) as archive:
+        for side in sides:
+            (shape, kind), (images, _) = _header(archive, f"{side}_labels"), _header(archive, f"{side}_images")
+            total += shape[0]
+            if total > MAX_ARCHIVE_CASES or math.prod(shape[1:]) > MAX_ARCHIVE_FINDINGS or kind.itemsize > 256:
+                raise InputError(
+                    f"{file.name}: {side}_labels has the shape {shape} and the type {kind}. An archive may hold "
+                    f"{MAX_ARCHIVE_CASES:,} cases, each with up to {MAX_ARCHIVE_FINDINGS} findings or one short name. "
+                    "Save the images as files, with a labels.csv."
+                )
+            if shape[0] != images[0] or (kind.kind not in "buif" and math.prod(shape[1:]) > 1):
+                raise InputError(
+                    f"{file.name} has {images[0]} {side}_images, and {side}_labels of the shape {shape}. "
+                    "Give one label, or one row of 1 and 0, for each image."
+                )
+
+
+def from_medmnist(file: Path) -> tuple[pd.DataFrame, bool]:
+    """The cases of a MedMNIST archive, and whether their labels are findings."""
+    sides = ("train", "val", "test")
+    rows: list[tuple[object, ...]] = []
+    has_vectors = False
+    check_archive(file)
+    try:
+        _check_medmnist(file, sides)
+        with np.load(file) as arrays:
+            for side in sides:
+                labels = arrays[f"{side}_labels"]
+                labels = labels.astype(str) if labels.dtype.kind == "S" else labels
+                for row, marks in enumerate(labels):
+                    name, has_vectors = f"{side}/{row:06d}", marks.size > 1
+                    label = str(marks.ravel().tolist() if has_vectors else marks.item())
+                    rows.append((name, [name], (Source((str(file),), (f"{side}_images", row)),), {}, side, label))
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{file} is not a MedMNIST file: it needs train_images, train_labels, val_... and test_...."
+        ) from error
+    cases = pd.DataFrame(rows, columns=["image", "paths", "sources", "tags", "split", "label"], dtype=object)
+    return cases.assign(label=read_lists(cases["label"], {})[0], kept=True, subfolder=""), has_vectors

@@ -1,140 +1,139 @@
-"""Where labels come from: class folders, file names, tables or a MedMNIST archive."""
+"""Which tables hold the labels, and which of their rows have no image."""
 
 import logging
-import os
-import re
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
-from monai_dtsc.data.discover.patients import patient_in_name
-from monai_dtsc.data.labels.columns import SIDES, LabelTable, read_labels
+from monai_dtsc.data.discover.selection import Selection
+from monai_dtsc.data.labels.columns import ROLES, LabelTable, column_named, find_labels, given_column, open_table
+from monai_dtsc.data.labels.joining import Joined, describe_unmatched
 from monai_dtsc.data.labels.layouts import PUBLISHED
-from monai_dtsc.data.labels.matching import join
-from monai_dtsc.data.labels.tables import TABLE_ENDINGS
+from monai_dtsc.data.labels.missing import is_blank
+from monai_dtsc.data.labels.sides import side_in
+from monai_dtsc.data.labels.tables import TABLE_ENDINGS, simple
 from monai_dtsc.data.settings import ReadSettings
-from monai_dtsc.errors import InputError, some
-from monai_dtsc.io.npz import check_archive
-from monai_dtsc.io.scan import Source
-from monai_dtsc.tasks import NO_FINDING
+from monai_dtsc.errors import InputError, option, some, unknown
 
 log = logging.getLogger(__name__)
 
 
-def from_folders(cases: pd.DataFrame) -> pd.DataFrame:
-    """The `split`, `label` and `subfolder` that each case's folders suggest."""
-    sides, below = [], []
-    for paths in cases["paths"]:
-        folders = paths[0].split("/")[:-1]
-        marked = [place for place, name in enumerate(folders) if name.lower() in SIDES]
-        sides.append(SIDES[folders[marked[-1]].lower()] if marked else "")
-        below.append(folders if not marked else folders[marked[-1] + 1 :] if sides[-1] else [])
-    wrapper = os.path.commonprefix([folders[:-1] for folders in below if folders])
-    below = [folders[len(wrapper) :] for folders in below]
-    labels = [folders[0] if folders and not patient_in_name(folders[0], None) else "" for folders in below]
-    subfolders = [folders[1] if len(folders) > 1 else "" for folders in below]
-    return cases.assign(split=sides, label=labels, subfolder=subfolders)
-
-
-def from_medmnist(file: Path) -> tuple[pd.DataFrame, bool]:
-    rows: list[tuple[object, ...]] = []
-    multi_label = False
-    check_archive(file)
+def _classes_in(path: Path, settings: ReadSettings) -> set[str]:
+    """The labels that a table would give, in lower case. A table that cannot be read gives none."""
     try:
-        with np.load(file) as arrays:
-            for side in ("train", "val", "test"):
-                marks = arrays[f"{side}_labels"].reshape(len(arrays[f"{side}_labels"]), -1)
-                multi_label = marks.shape[1] > 1
-                for row, mark in enumerate(marks):
-                    label = "|".join(map(str, np.flatnonzero(mark))) or NO_FINDING if multi_label else str(mark[0])
-                    name = f"{side}/{row:06d}"
-                    rows.append((name, [name], (Source((str(file),), (f"{side}_images", row)),), {}, side, label))
-    except Exception as error:
-        raise InputError(
-            f"{file} is not a MedMNIST file: it needs train_images, train_labels, val_... and test_...."
-        ) from error
-    cases = pd.DataFrame(rows, columns=["image", "paths", "sources", "tags", "split", "label"], dtype=object)
-    return cases.assign(kept=True, subfolder=""), multi_label
-
-
-def _labels_in(path: Path, settings: ReadSettings) -> set[str]:
-    try:
-        return {label.casefold() for label in read_labels(path, settings).values.get("label", ())} - {""}
+        table = open_table(path, settings)
+        find_labels(table, settings, ())
+        labels = table.labels(settings, table.multi_label).unique() if table.label_columns and table.key else ()
     except InputError:
         return set()
+    return {label.casefold() for label in labels if not is_blank(label)}
 
 
 def choose_tables(root: Path, paths: list[str], folders: pd.Series, settings: ReadSettings) -> list[Path]:
-    """The table that lies in the folder, if it is what holds the labels. `folders` is each case's class folder."""
+    """The tables that lie in the folder, if they are what holds the labels. `folders` is each case's class folder."""
     tables = [path for path in paths if "/" not in path and path.lower().endswith(TABLE_ENDINGS)]
     tables = [
         name for name in tables if not name.lower().endswith(".json") or b'"training"' in (root / name).read_bytes()
     ]
-    chosen = [name for name in tables if Path(name).stem.lower() == "labels"]
+    chosen = [name for name in tables if name.lower() in [f"labels{ending}" for ending in TABLE_ENDINGS]]
     chosen = chosen or [name for name in tables if PUBLISHED.fullmatch(name)]
+    sides = {side_in(name): name for name in tables}
+    by_side = [sides[side] for side in ("train", "val", "test", "") if side in sides]
+    if len(by_side) < len(tables):
+        by_side = []
     names = {name.casefold() for name in folders.unique()} - {""}
     if not chosen and 1 < len(names) <= max(2, len(folders) / 2):
         for name in tables:
-            if others := _labels_in(root / name, settings) - names:
+            if others := _classes_in(root / name, settings) - names:
+                labels = option("labels", ",".join(str(root / each) for each in by_side or [name]))
                 raise InputError(
                     f"The folders give the classes {some(sorted(names))}, and {name} gives {some(sorted(others))}. "
-                    f"Pass it as --labels, or move it out of {root} to use the folders."
+                    f"Use the table with {labels}. To use the folders, move it out of {root}."
                 )
         if tables:
             log.info(f"Not read: {some(tables)}. To take labels or patients from a table, pass it as --labels.")
         return []
+    if not chosen and by_side:
+        return [root / name for name in by_side]
     chosen = chosen or tables
     if len(chosen) > 1:
-        raise InputError(f"{root} holds several tables ({some(chosen, 6)}). Pass the one with the labels as --labels.")
+        likely = next((name for name in chosen if _classes_in(root / name, settings)), chosen[0])
+        raise InputError(
+            f"{root} holds several tables ({some(chosen, 6)}). Name those to read, with commas between them, "
+            f"as in {option('labels', root / likely)}."
+        )
+    if unread := [name for name in tables if name not in chosen]:
+        log.info(f"Labels come from {chosen[0]}. Other tables in the folder: {some(unread, 6)}.")
     return [root / name for name in chosen]
 
 
-def read_tables(files: list[Path], settings: ReadSettings) -> list[LabelTable]:
-    """ISIC keeps its lesion ids in a second table, beside the labels."""
-    beside = [file.with_name(file.name.replace("_GroundTruth", "_Metadata")) for file in files]
-    files = list(dict.fromkeys([*files, *(file for file in beside if file.exists())]))
-    return [read_labels(file, settings, main=file == files[0]) for file in files]
+def read_tables(files: list[Path], settings: ReadSettings, known: Sequence[str] = ()) -> list[LabelTable]:
+    """The tables, with their labels found. A key that names a column applies to each table that has it."""
+    beside = [file.with_name(file.name.replace("_GroundTruth", "_Metadata")) for file in files]  # ISIC's lesion ids
+    tables = [open_table(file, settings) for file in dict.fromkeys([*files, *filter(Path.exists, beside)])]
+    columns = [column for table in tables for column in table.cells]
+    for name in (*settings.label_column, *(given_column(settings, role) for role in ROLES)) if tables else ():
+        if name and column_named(columns, name) is None:
+            raise unknown(f"column of {some(table.name for table in tables)}:", name, set(columns))
+    first = None
+    for table in tables:
+        if first is None:
+            find_labels(table, settings, known)
+            first = table if table.label_columns else None
+        else:
+            later = settings.model_copy(update={"multi_label": True}) if first.multi_label else settings
+            find_labels(table, later, [*known, *(first.label_columns if first.has_marks else ())], guess=False)
+    sides = [side_in(table.name) for table in tables]
+    for table, side in zip(tables, sides, strict=True):
+        by_name = side in ("val", "test") and len(set(sides)) > 1 and given_column(settings, "split") != ""
+        if by_name and table.sides is None:
+            table.sides = pd.Series(side, table.cells.index, dtype=object)
+    return tables
 
 
-def apply_tables(
-    cases: pd.DataFrame, tables: list[LabelTable], root: Path
-) -> tuple[pd.DataFrame, list[tuple[str, str]]]:
-    """The first table wins over later ones, and all over folders. Only rows of the first must match a case."""
-    joined, missing = join(cases, tables[0], root)
-    for table in tables[1:]:
-        more, unmatched = join(cases, table, root)
-        if len(unmatched) == len(table.keys):
-            raise InputError(
-                f"No row of {table.path.name} matches an image, such as {some(table.keys, 1)}. Set image_column."
-            )
-        for name in more:
-            joined[name] = joined[name].where(joined[name] != "", more[name]) if name in joined else more[name]
-    if "split" in joined:
-        joined["split"] = joined["split"].where(joined["split"] != "", cases["split"])
-    joined = joined.rename(columns={"patient": "listed"})
-    return cases.assign(label="", subfolder="").assign(**joined), missing
+def keep_label_tables(joined: list[Joined]) -> list[Joined]:
+    """The first table with labels, and those that continue it: they have its label columns, or other cases."""
+    chosen: list[Joined] = []
+    for each in joined:
+        table = each.table
+        if not table.label_columns:
+            continue
+        first = chosen[0].table if chosen else table
+        same = set(map(simple, table.label_columns)) & set(map(simple, first.label_columns))
+        if same or (table.has_marks and first.has_marks) or not each.case_of.isin(chosen[0].case_of).any():
+            chosen.append(each)
+        else:
+            log.info(f"Labels come from {first.name}, and not from {some(table.label_columns)} in {table.name}.")
+            table.label_columns = []
+    return chosen
 
 
-def from_names(cases: pd.DataFrame, pattern: str) -> list[str]:
-    """The class in each labelled case's path, or else the one that it has."""
-    found = [re.search(pattern, paths[0]) for paths in cases["paths"]]
-    return [
-        match[match.lastindex or 0].lower() if match and label else label
-        for match, label in zip(found, cases["label"], strict=True)
-    ]
+def missing_rows(joined: list[Joined], cases: pd.DataFrame, selection: Selection) -> list[tuple[str, str]]:
+    """The rows with labels that match no case, and why. The other tables may list more cases than are there."""
+    main = [each for each in joined if each.table.label_columns] or joined[:1]
+    listed = pd.Series(cases.index.isin(pd.concat([each.case_of for each in main])))
+    missing = []
+    for each in joined:
+        table, rows = each.table, each.unmatched
+        rows = rows[selection.keeps_rows(table.cells.loc[rows], table.key if table.by == "image" else None)]
+        if table.key:
+            says = [column for column in (*table.label_columns, *table.roles.values()) if column != table.key]
+            rows = rows[(table.cells.loc[rows, [table.key, *says]] != "").any(axis=1)]
+        if any(each is other for other in main):
+            missing += describe_unmatched(each, rows, cases, listed)
+        elif each.case_of.empty and len(rows):
+            raise nothing_matches(describe_unmatched(each, rows[:1], cases, listed & False)[0], table.name)
+        else:
+            if len(rows):
+                log.info(f"{table.name}: {len(rows)} rows match no image, such as row {rows[0]}.")
+            if alone := each.case_of[~listed.to_numpy()[each.case_of]].nunique():
+                log.warning(f"{table.name} gives no labels, so the {alone} cases that only it lists are unlabelled.")
+    return missing
 
 
-def holds_findings(labels: pd.Series, separator: str) -> bool:
-    """Whether a table's labels are joined by `separator`. Classes that seem joined by something else are doubtful."""
-    names = set(labels.unique()) - {""}
-    if any(separator in name for name in names):
-        return True
-    for name in sorted(names):
-        found = re.search(r"[;,+]", name)
-        if found and {part.strip() for part in name.split(found[0])} <= names:
-            raise InputError(
-                f"The label '{name}' may be several findings. If so, set label_separator to '{found[0]}'; "
-                "if it is a class of its own, set multi_label to false."
-            )
-    return False
+def nothing_matches(example: tuple[str, str], name: str) -> InputError:
+    return InputError(
+        f"No row of {name} matches an image: {' '.join(example)}. Write the names as the files have them, name another "
+        "column in image_column, or add the table that links them to the files to labels."
+    )
