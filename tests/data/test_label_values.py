@@ -158,10 +158,13 @@ def test_a_stray_cell_in_a_workbooks_far_corner_costs_no_memory(stated, tmp_path
             read_cells(tmp_path / "a.xlsx")
 
 
-@pytest.mark.parametrize(("shape", "words"), [((10**9, 1), "500,000"), ((2, 10**8), "100 findings"), ((3, 1), "has 2")])
-def test_an_archives_labels_are_refused_from_their_header(shape, words, tmp_path):
-    np.savez(tmp_path / "a.npz", train_images=np.zeros((2, 4, 4)))
-    with zipfile.ZipFile(tmp_path / "a.npz", "a") as archive, archive.open("train_labels.npy", "w") as stream:
-        np.lib.format.write_array_header_1_0(stream, {"descr": "|u1", "fortran_order": False, "shape": shape})
-    with refused("a.npz", words):
-        catalog(tmp_path / "a.npz")
+@pytest.mark.parametrize(
+    ("marks", "labels"),
+    [([1.0, 0.0, np.nan], ["1", "0", ""]), ([[1, 1], [0, -1], [-1, -1]], ["0|1", "No Finding|?1", ""])],
+)
+def test_an_archives_labels_may_be_missing(marks, labels, tmp_path):
+    parts = {"images": np.zeros((3, 4, 4)), "labels": marks}
+    np.savez(
+        tmp_path / "a.npz", **{f"{side}_{part}": parts[part] for side in ("train", "val", "test") for part in parts}
+    )
+    assert read(tmp_path / "a.npz") == labels * 3

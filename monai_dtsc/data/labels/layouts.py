@@ -1,15 +1,14 @@
 """Labels that are not published as a table with one row for each case: datalists, MedMNIST, MRNet and RSNA."""
 
 import json
-import math
 import re
-import zipfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from monai_dtsc.data.labels.cells import read_lists
+from monai_dtsc.data.labels.cells import plain
+from monai_dtsc.data.labels.marks import findings_label
 from monai_dtsc.data.labels.tables import clean, read_bytes, read_cells, simple
 from monai_dtsc.errors import InputError
 from monai_dtsc.io.npz import check_archive
@@ -19,7 +18,6 @@ PUBLISHED = re.compile(
     r"(Data_Entry_2017\w*|ISIC\w+_GroundTruth\w*|HAM10000_metadata|stage_\d_train|train[-_]abnormal)\.csv"
     r"|data(set|list)\.json"
 )
-MAX_ARCHIVE_CASES, MAX_ARCHIVE_FINDINGS = 500_000, 100
 
 
 def is_mrnet(path: Path) -> bool:
@@ -84,54 +82,34 @@ def read_datalist(path: Path) -> tuple[pd.DataFrame, dict[str, str]]:
         raise InputError(f'{path} is not a datalist: it needs "training": [{{"image": ..., "label": ...}}].') from error
 
 
-def _header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype]:
-    with archive.open(f"{name}.npy") as stream:
-        old = np.lib.format.read_magic(stream) == (1, 0)
-        shape, _, kind = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
-    return shape, kind
-
-
-def _check_medmnist(file: Path, sides: tuple[str, ...]) -> None:
-    """Refuse from the headers alone: a small archive can unpack to gigabytes."""
-    total = 0
-    with zipfile.ZipFile(file) as archive:
-        for side in sides:
-            (shape, kind), (images, _) = _header(archive, f"{side}_labels"), _header(archive, f"{side}_images")
-            total += shape[0]
-            if total > MAX_ARCHIVE_CASES or math.prod(shape[1:]) > MAX_ARCHIVE_FINDINGS or kind.itemsize > 256:
-                raise InputError(
-                    f"{file.name}: {side}_labels has the shape {shape} and the type {kind}. An archive may hold "
-                    f"{MAX_ARCHIVE_CASES:,} cases, each with up to {MAX_ARCHIVE_FINDINGS} findings or one short name. "
-                    "Save the images as files, with a labels.csv."
-                )
-            if shape[0] != images[0] or (kind.kind not in "buif" and math.prod(shape[1:]) > 1):
-                raise InputError(
-                    f"{file.name} has {images[0]} {side}_images, and {side}_labels of the shape {shape}. "
-                    "Give one label, or one row of 1 and 0, for each image."
-                )
+def _labels_of(marks: np.ndarray) -> list[str]:
+    """Each row of `marks` is a class, or has 1, 0 or -1 for each finding."""
+    labels: dict[bytes, str] = {}  # equal rows share their text
+    for row in marks:
+        if row.tobytes() in labels:
+            continue
+        if row.size == 1:
+            labels[row.tobytes()] = plain(str(row.item()))
+        else:
+            present, unknown = (np.flatnonzero(each).astype(str).tolist() for each in (row > 0, ~(row >= 0)))
+            labels[row.tobytes()] = findings_label(present, unknown) if len(unknown) < row.size else ""
+    return [labels[row.tobytes()] for row in marks]
 
 
 def from_medmnist(file: Path) -> tuple[pd.DataFrame, bool]:
     """The cases of a MedMNIST archive, and whether their labels are findings."""
-    sides = ("train", "val", "test")
-    rows: list[tuple[object, ...]] = []
-    has_vectors = False
     check_archive(file)
+    rows: list[tuple[object, ...]] = []
+    multi_label = False
     try:
-        _check_medmnist(file, sides)
         with np.load(file) as arrays:
-            for side in sides:
-                labels = arrays[f"{side}_labels"]
-                labels = labels.astype(str) if labels.dtype.kind == "S" else labels
-                for row, marks in enumerate(labels):
-                    name, has_vectors = f"{side}/{row:06d}", marks.size > 1
-                    label = str(marks.ravel().tolist() if has_vectors else marks.item())
+            for side in ("train", "val", "test"):
+                marks = arrays[f"{side}_labels"]
+                multi_label = multi_label or marks[:1].size > 1
+                for row, label in enumerate(_labels_of(marks)):
+                    name = f"{side}/{row:06d}"
                     rows.append((name, [name], (Source((str(file),), (f"{side}_images", row)),), {}, side, label))
-    except InputError:
-        raise
     except Exception as error:
-        raise InputError(
-            f"{file} is not a MedMNIST file: it needs train_images, train_labels, val_... and test_...."
-        ) from error
+        raise InputError(f"Cannot read the labels in {file}: {error}. Save it again in MedMNIST's layout.") from error
     cases = pd.DataFrame(rows, columns=["image", "paths", "sources", "tags", "split", "label"], dtype=object)
-    return cases.assign(label=read_lists(cases["label"], {})[0], kept=True, subfolder=""), has_vectors
+    return cases.assign(kept=True, subfolder=""), multi_label
