@@ -1,13 +1,14 @@
 """2D feature extractors by name, and their pretrained weights."""
 
-from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from monai_dtsc.errors import InputError, unknown
+from monai_dtsc.networks.weights import State, build_from_file
+from monai_dtsc.networks.weights import read_weights as read_weights
 
 CVT_REPOSITORY = "microsoft/cvt-13"
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -41,24 +42,55 @@ class CvT13(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.layernorm(self.cvt(images).cls_token_value).mean(dim=1)
 
-    def load_pretrained(self, file: str | None) -> None:
-        from huggingface_hub import hf_hub_download
+    def load(self, state: State) -> None:
+        """Load what fits of a state dict, with the first layer adapted to the input's channels."""
         from timm.models import adapt_input_conv
 
-        state = read_weights(Path(file or hf_hub_download(CVT_REPOSITORY, "model.safetensors")))
         first, weight = next(iter(self.named_parameters()))
-        state[first] = adapt_input_conv(weight.shape[1], state[first])
-        self.load_state_dict({key: value for key, value in state.items() if not key.startswith("classifier.")})
+        if first in state and state[first].shape != weight.shape:
+            state = state | {first: adapt_input_conv(weight.shape[1], state[first])}
+        self.load_state_dict(state, strict=False)
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    from safetensors.torch import load_file
+def _build(
+    name: str, in_channels: int, size: tuple[int, ...], state: State | None, download: bool = False
+) -> nn.Module:
+    """The backbone with the weights in `state`, or with timm's own if `download`, or else with random ones."""
+    if name == "cvt13":
+        network = CvT13(in_channels)
+        if state is not None:
+            network.load(state)
+        return network
+    import timm
+
+    options: dict[str, Any] = {"in_chans": in_channels, "num_classes": 0}
+    if getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False):
+        options["img_size"] = size
+    if state is not None:
+        if not state:  # timm would download its own
+            raise ValueError("it holds no tensors")
+        options["pretrained_cfg_overlay"] = {"state_dict": state, "custom_load": False}
+    return timm.create_model(name, pretrained=download or state is not None, **options)
+
+
+def _pretrained(name: str, in_channels: int, size: tuple[int, ...]) -> nn.Module:
+    import timm
+    from huggingface_hub import hf_hub_download
 
     try:
-        state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        return dict(state["state_dict"] if isinstance(state.get("state_dict"), Mapping) else state)
+        if name != "cvt13":
+            return _build(name, in_channels, size, None, download=True)
+        file = Path(hf_hub_download(CVT_REPOSITORY, "model.safetensors"))
+        return build_from_file(partial(_build, name, in_channels, size), file, name)
     except Exception as error:
-        raise InputError(f"Cannot read weights from {path}. Give a state dict, as .safetensors or .pt.") from error
+        repository = (
+            CVT_REPOSITORY if name == "cvt13" else getattr(timm.models.get_pretrained_cfg(name), "hf_hub_id", "")
+        )
+        raise InputError(
+            f"Cannot load the pretrained weights into backbone '{name}' ({str(error).strip()[:120]}). "
+            f"Fetch model.safetensors from https://huggingface.co/{repository or 'timm'} and give "
+            f"--backbone {name} --weights FILE, or start from random weights with --pretrained false."
+        ) from error
 
 
 def create_backbone(name: str, in_channels: int, size: tuple[int, ...], weights: str | None) -> nn.Module:
@@ -71,29 +103,12 @@ def create_backbone(name: str, in_channels: int, size: tuple[int, ...], weights:
 
     if name != "cvt13" and not timm.is_model(name):
         raise unknown("backbone", name, [*timm.list_models(), "cvt13", "small"])
-    file = None if weights == "pretrained" else weights
+    if weights == "pretrained":
+        return _pretrained(name, in_channels, size)
+    build = partial(_build, name, in_channels, size)
     try:
-        if name == "cvt13":
-            network = CvT13(in_channels)
-            if weights:
-                network.load_pretrained(file)
-            return network
-        options: dict[str, Any] = {"in_chans": in_channels, "num_classes": 0}
-        if getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False):
-            options["img_size"] = size
-        if file:
-            options["pretrained_cfg_overlay"] = {"state_dict": read_weights(Path(file)), "custom_load": False}
-        return timm.create_model(name, pretrained=weights is not None, **options)
+        return build(None) if weights is None else build_from_file(build, Path(weights), name)
     except InputError:
         raise
     except Exception as error:
-        if weights is None:
-            raise InputError(f"Cannot build backbone '{name}' for {in_channels} x {size}: {error}") from error
-        repository = (
-            CVT_REPOSITORY if name == "cvt13" else getattr(timm.models.get_pretrained_cfg(name), "hf_hub_id", "")
-        )
-        raise InputError(
-            f"Cannot load {file or 'the pretrained weights'} into backbone '{name}' ({str(error).strip()[:120]}). "
-            f"Fetch model.safetensors from https://huggingface.co/{repository or 'timm'} and give "
-            f"--backbone {name} --weights FILE, or start from random weights with --pretrained false."
-        ) from error
+        raise InputError(f"Cannot build backbone '{name}' for {in_channels} x {size}: {error}") from error

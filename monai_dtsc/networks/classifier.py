@@ -8,11 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from monai_dtsc.networks.backbones import IMAGENET, create_backbone
+from monai_dtsc.networks.patches import seen_size, shrink_into
 from monai_dtsc.networks.volumes import SlicePooling, inflate
 
 
 class Classifier(nn.Module):
     """A backbone and a linear head, from intensities in 0..1 to logits.
+
+    If the backbone's patches do not divide `spatial_size`, the input is shrunk to the part that they cover.
 
     Args:
         backbone: a timm model's name, "cvt13" or "small".
@@ -20,7 +23,7 @@ class Classifier(nn.Module):
         out_channels: the number of classes.
         spatial_size: two or three lengths.
         volumes: how the 2D backbone takes three axes: "inflate" its kernels, or pool over "slices".
-        weights: of the 2D backbone: None (random), "pretrained" (downloaded), or a file.
+        weights: of the 2D backbone: None (random), "pretrained" (downloaded), or a file that holds them.
     """
 
     mean: Tensor
@@ -48,9 +51,28 @@ class Classifier(nn.Module):
             network = inflate(network) if volumes == "inflate" else SlicePooling(network)
         self.backbone = network
         self.head = nn.Linear(width, out_channels)
+        self._size, self._seen = list(spatial_size), seen_size(network, spatial_size)
+        self._shrink(True)
+
+    def _shrink(self, wanted: bool) -> None:
+        """The weights record whether they were trained on shrunk input. Those of 0.3.0 were not, and say nothing."""
+        self._shrinks = wanted and self._seen != self._size
+        self.register_buffer("shrinks", self.mean.new_ones((), dtype=torch.bool) if self._shrinks else None)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self._shrink(prefix + "shrinks" in state_dict)
+        if not self._shrinks:
+            state_dict.pop(prefix + "shrinks", None)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def see_whole_input(self) -> None:
+        """Call this after loading weights to fine-tune, which may have been trained at another size."""
+        self._shrink(True)
 
     def normalize(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.std
+        """The backbone's input."""
+        images = (images - self.mean) / self.std
+        return shrink_into(images, self._seen, self._size) if self._shrinks else images
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.backbone(self.normalize(images)))

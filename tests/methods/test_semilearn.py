@@ -1,5 +1,6 @@
 """The same loss as semilearn's, on the same inputs. docs/compared.md explains where the methods differ."""
 
+import os
 from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -13,7 +14,10 @@ from benchmarks import usb
 from monai_dtsc.methods import METHODS, MixMatchHandler
 from tests.methods.by_hand import run
 
-pytestmark = pytest.mark.skipif(not find_spec("semilearn"), reason="pip install --no-deps semilearn==0.3.2")
+pytestmark = pytest.mark.skipif(
+    not find_spec("semilearn") and not os.environ.get("REQUIRE_SEMILEARN"),  # which .ci/run sets
+    reason="pip install --no-deps semilearn==0.3.2",
+)
 GENERATOR = torch.Generator().manual_seed(0)
 LABELED, UNLABELED, LABELS = *(3 * torch.randn(8, 1, 2, 2, generator=GENERATOR) for _ in "xu"), [0, 1, 2, 1] * 2
 
