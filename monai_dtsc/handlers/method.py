@@ -138,7 +138,7 @@ class SemiSupervisedHandler(StatefulHandler):
 
     def candidates(self) -> dict[str, nn.Module]:
         """All networks to score besides the student: the companions' first, and then the method's own."""
-        owners = [*self.companions.values(), self]
+        owners: list[Companion | SemiSupervisedHandler] = [*self.companions.values(), self]
         return {name: network for owner in owners for name, network in owner.networks().items()}
 
     def rehearse(self) -> int:
@@ -147,7 +147,7 @@ class SemiSupervisedHandler(StatefulHandler):
 
     def _take(self, task: Task) -> None:
         if not isinstance(task, self.tasks):
-            given, *taken = (kind.name.replace("_", "-") for kind in (task, *self.tasks))
+            given, *taken = (kind.name.replace("_", "-") for kind in [type(task), *self.tasks])
             raise InputError(
                 f"{type(self).__name__} cannot train a {given} task, only {' or '.join(taken)}. Choose another method."
             )

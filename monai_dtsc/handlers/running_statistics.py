@@ -31,7 +31,6 @@ class RunningMean:
     def update(self, rows: Tensor) -> Tensor:
         values = self._values
         values.batches += 1
-        values.mean = values.mean.lerp(
-            ranks.gather_rows(rows.detach()).mean(dim=0), 1 - self.decay or 1 / values.batches
-        )
+        share = 1 / values.batches if self.decay == 1 else 1 - self.decay
+        values.mean = values.mean.lerp(ranks.gather_rows(rows.detach()).mean(dim=0), share)
         return values.mean

@@ -74,7 +74,10 @@ class EMATeacherHandler(StatefulHandler):
     def update(self, steps: float) -> None:
         if self._own:
             ranks.copy_from_first(self._statistics)  # as DistributedDataParallel would before its next pass
-            torch._foreach_lerp_(self._own, self._followed, max(1 - self.decay, min(1, 1 / steps) * self.warm_up))
+            share = 1 - self.decay
+            if self.warm_up:
+                share = max(share, min(1, 1 / steps))
+            torch._foreach_lerp_(self._own, self._followed, share)
 
     def release(self) -> None:
         super().release()

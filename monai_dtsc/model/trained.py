@@ -138,3 +138,5 @@ def start_from(network: nn.Module, place: str, classes: list[str]) -> None:
         raise InputError(
             f"weights: {place} does not fit this network. It is for {json.dumps(before['network'])}."
         ) from error
+    if isinstance(network, Classifier):
+        network.see_whole_input()
