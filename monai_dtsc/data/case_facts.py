@@ -20,7 +20,7 @@ class CaseFacts(NamedTuple):
     ct: bool | None  # None where neither the header nor the type of the values tells
     padded: bool  # with one value below that of air
     levels: list[float]  # the least value, the 2nd, 50th and 98th percentiles, and the greatest value
-    extent: list[float] | None  # of a volume, in millimetres
+    extent: list[float] | None  # in millimetres; a picture or a cine clip has none
 
 
 def facts_of(scan: Scan) -> CaseFacts:
@@ -32,6 +32,6 @@ def facts_of(scan: Scan) -> CaseFacts:
         sample, least = scan.values[:, ::2, ::2], float(scan.values.min())
         levels = [least, *np.percentile(sample, [2, 50, 98], method="lower").tolist(), float(scan.values.max())]
         padded = least < BELOW_AIR and bool((sample == least).mean() > 0.01)
-    extent = extent_of(scan).tolist() if scan.dims == 3 else None
+    extent = extent_of(scan).tolist() if scan.dims == 3 and not scan.cine else None
     colorfulness, vivid_share = float(gaps.mean()), float((gaps > VIVID).mean())
     return CaseFacts(scan.dims, len(scan.values), scan.color, colorfulness, vivid_share, ct, padded, levels, extent)

@@ -86,8 +86,8 @@ def _choose(facts: Sequence[CaseFacts], settings: DataSettings, image_size: Imag
     if settings.window == "auto" and _in_hounsfield_units(facts, settings.decoder):
         window = WINDOWS["wide"]
     keep_slices, view = settings.keep_slices and dims == 3, None
-    if dims == 3 and not keep_slices:
-        extents = np.array([case.extent for case in facts])
+    extents = [case.extent for case in facts if case.extent]
+    if extents and not keep_slices:
         view = tuple(float(f"{side:.3g}") for side in np.median(extents, axis=0))
     return Preprocess(size, channels, window, view, settings.channel, keep_slices, settings.decoder)
 

@@ -145,6 +145,13 @@ def test_a_disc_is_as_wide_in_a_long_clip_as_in_a_short_one(tags, keep_slices, t
         assert widths.tolist() == [20] * 8
 
 
+def test_clips_have_no_field_of_view(tmp_path):
+    for name, frames in (("a", 4), ("b", 8)):
+        clip(tmp_path / name / "a.dcm", frames)
+    found = cohort(tmp_path, test_size=0, val_size=0).preprocess
+    assert len(found.size) == 3 and found.field_of_view is None
+
+
 def test_empty_tags_count_as_absent(tmp_path):
     window = {"WindowCenter": 2000, "WindowWidth": 1000}
     plain = read(dicom(tmp_path / "plain.dcm", RAMP, **window))

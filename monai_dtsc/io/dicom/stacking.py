@@ -41,7 +41,7 @@ def _acquisition_order(frame: Frame) -> tuple[Any, ...]:
 
 def _order(frames: Sequence[Frame], heights: np.ndarray, repeats: int, decoder: int) -> np.ndarray:
     """The frames' places in the list, arranged as (positions, volumes)."""
-    instances = [int(frame.get("InstanceNumber") or 0) for frame in frames]
+    instances = np.array([int(frame.get("InstanceNumber") or 0) for frame in frames])
     order = np.lexsort((instances, heights)).reshape(-1, repeats)
     if repeats == 1 or decoder == 1:
         return order
