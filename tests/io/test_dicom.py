@@ -1,3 +1,6 @@
+import ast
+import re
+
 import imagecodecs
 import numpy as np
 import pydicom
@@ -5,6 +8,7 @@ import pytest
 from pydicom import uid
 from pydicom.encaps import encapsulate
 
+from monai_dtsc.errors import InputError
 from monai_dtsc.io.scan import Source
 from monai_dtsc.transforms import Preprocess
 from monai_dtsc.transforms.preprocess import load_case
@@ -223,6 +227,8 @@ def test_screenshots_mosaics_and_raw_xrays_are_not_pooled_with_images(kind, usua
     for number in range(6):
         dicom(tmp_path / "ab"[number % 2] / f"{number}.dcm", stripes(number), **tags)
     dicom(tmp_path / "a" / "odd.dcm", stripes(9), **tags | odd)
-    with refused(f"{kind} 1", "odd.dcm"):
+    with pytest.raises(InputError, match=f"{kind} 1.*odd.dcm") as refusal:
         cohort(tmp_path)
+    remedy = ast.literal_eval(re.search(r'--exclude "(.*?)"', str(refusal.value))[1])
+    assert len(cohort(tmp_path, exclude=remedy).cases) == 6
     assert len(cohort(tmp_path, decoder=1).cases) == 7
