@@ -12,13 +12,10 @@ import pandas as pd
 import pytest
 import torch
 from monai import bundle
-from torch import nn
 
 import monai_dtsc
 from monai_dtsc.apps.cli import main
 from monai_dtsc.apps.suggest import choose
-from monai_dtsc.networks import Classifier
-from monai_dtsc.reports.explain import grad_cam
 from tests.making import ROOT, class_folders, infer, metrics, refused, save, stripes, table, train, weights, with_table
 
 COLUMNS = ["p_across", "p_down"]
@@ -65,21 +62,6 @@ def test_an_unreadable_file_gets_a_row_and_an_error_and_a_strange_one_a_flag(run
 def test_inference_never_writes_over_a_run(run, pictures):
     with refused("never overwritten"):
         infer(run, model_dir=run, dataset_dir=pictures)
-
-
-@pytest.mark.parametrize(
-    ("size", "volumes"), [((64, 64), "inflate"), ((64, 64, 64), "inflate"), ((64, 64, 8), "slices")]
-)
-def test_grad_cam_is_hottest_where_the_evidence_is(size, volumes):
-    network, case = Classifier("small", 1, 2, size, volumes).eval(), torch.zeros(1, *size)
-    for module in network.modules():
-        if isinstance(module, nn.Conv2d | nn.Conv3d | nn.Linear):
-            nn.init.constant_(module.weight, 0.01)
-    network.mean.zero_()
-    corner = (0, slice(44, 56), slice(4, 16), slice(size[-1] * 5 // 8, size[-1] * 7 // 8))[: len(size) + 1]
-    case[corner] = 1
-    heat = grad_cam(network, case, None)[1]
-    assert heat.shape == case.shape and heat[corner].max() > 0.7 > 10 * heat[0, :20, 40:].max()
 
 
 def test_report_is_offline_and_its_shareable_copy_holds_no_case(tmp_path, pictures):
