@@ -125,7 +125,7 @@ def _from_tables(
     labeled = keep_label_tables(joined)
     selection = Selection(settings)
     columns = [each.by_case(each.table.cells[column]) for each in joined for column in each.table.cells]
-    cases = cases.assign(kept=selection.keeps_cases(cases, columns), label="", written="", subfolder="")
+    cases = cases.assign(kept=selection.keeps_cases(cases, columns), label="", written="")
     missing = missing_rows(joined, cases, selection)
     if not known and missing and all(each.case_of.empty for each in labeled):
         raise nothing_matches(missing[0], some(each.table.name for each in labeled))

@@ -7,7 +7,7 @@ import pandas as pd
 
 from monai_dtsc.errors import InputError
 
-NO_PATTERN = "none"  # as patient_pattern: the paths name no patient
+NO_PATTERN = "none"  # as patient_pattern: take no folder or file name for a likely patient
 _CONVENTIONS = re.compile(
     r"(?<![a-z0-9])(sub-[a-z0-9]+)"  # BIDS
     r"|(?<!\d)(\d{3}_S_\d{4,5})(?!\d)"  # ADNI
@@ -45,7 +45,7 @@ def patient_in_name(path: str, pattern: str | None) -> str:
 def named_patients(paths: pd.Series, pattern: str | None) -> list[str]:
     """Return the id in each case's first path, or "", by the user's pattern or else by a known convention."""
     if pattern == NO_PATTERN:
-        return [""] * len(paths)
+        pattern = None
     names = [patient_in_name(files[0], pattern) for files in paths]
     if pattern and names and not any(names):
         raise InputError(f"patient_pattern {pattern} matches no path, such as {paths.iloc[0][0]}. Correct it.")

@@ -27,7 +27,7 @@ def _paired(names: Iterable[str]) -> dict[str, str]:
 
 
 def from_folders(cases: pd.DataFrame) -> pd.DataFrame:
-    """The `split`, `label` and `subfolder` that each case's folders suggest.
+    """The `split` and `label` that each case's folders suggest.
 
     `paired` marks the cases whose side is known only from a pair of folders.
     """
@@ -50,8 +50,7 @@ def from_folders(cases: pd.DataFrame) -> pd.DataFrame:
     wrapper = os.path.commonprefix([folders[:-1] for folders in below if folders])
     below = [folders[len(wrapper) :] for folders in below]
     labels = [folders[0] if folders and not patient_in_name(folders[0], None) else "" for folders in below]
-    subfolders = [folders[1] if len(folders) > 1 else "" for folders in below]
-    return cases.assign(split=sides, label=labels, subfolder=subfolders, paired=by_pair)
+    return cases.assign(split=sides, label=labels, paired=by_pair)
 
 
 def refuse_sides_as_classes(labels: pd.Series, settings: ReadSettings) -> None:

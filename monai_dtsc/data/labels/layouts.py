@@ -112,4 +112,4 @@ def from_medmnist(file: Path) -> tuple[pd.DataFrame, bool]:
     except Exception as error:
         raise InputError(f"Cannot read the labels in {file}: {error}. Save it again in MedMNIST's layout.") from error
     cases = pd.DataFrame(rows, columns=["image", "paths", "sources", "tags", "split", "label"], dtype=object)
-    return cases.assign(kept=True, subfolder=""), multi_label
+    return cases.assign(kept=True), multi_label

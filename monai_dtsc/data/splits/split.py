@@ -16,7 +16,7 @@ from monai_dtsc.tasks import Task
 
 log = logging.getLogger(__name__)
 CHANCE_LIKENESS = 0.02  # the share of held-out cases that may resemble a training case before a split is refused
-_NOT_PATIENTS = " If the groups that the log names are not patients, pass --patient_pattern none --patient_column none."
+_NOT_PATIENTS = " If the groups that the log names are not patients, pass --patient_pattern none"
 
 
 def column_named(cases: pd.DataFrame, name: str) -> pd.Series:
@@ -68,7 +68,9 @@ def _check_given(cases: pd.DataFrame, allow_leaks: bool) -> bool:
             return False
     if not allow_leaks:
         column = "certain" if what.startswith("patients") else "group"
-        guessed = column == "group" and (crossing["likely_patient"] != "").any()
+        remedy = ""
+        if column == "group" and (crossing["likely_patient"] != "").any():  # a column of real ids must stay in use
+            remedy = _NOT_PATIENTS + ("." if (cases["listed"] != "").any() else " --patient_column none.")
         firsts = crossing.drop_duplicates([column, "split"])
         examples = [
             " and ".join(f"{image} ({side})" for image, side in group[["image", "split"]].to_numpy()[:2])
@@ -77,7 +79,7 @@ def _check_given(cases: pd.DataFrame, allow_leaks: bool) -> bool:
         raise InputError(
             f"The given split has {what} on two sides, in {crossing[column].nunique()} groups: {'; '.join(examples)}. "
             "Its scores would be too high. Split afresh with --resplit true, or keep it with --allow_leaks true, "
-            "which marks every output as leaky." + (_NOT_PATIENTS if guessed else "")
+            "which marks every output as leaky." + remedy
         )
     return True
 
