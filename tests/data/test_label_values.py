@@ -28,6 +28,12 @@ def test_a_split_column_is_known_by_its_values(heading, cells, tmp_path):
     assert read(tmp_path, "split", split_column="none") == [""] * 4
 
 
+def test_a_split_column_with_a_strange_word_is_not_ignored(tmp_path):
+    with refused("row 2", "cohort is 'discovery'"):
+        catalog(numbered(tmp_path, "label,cohort", "a,discovery", "b,discovery", "b,test"))
+    assert read(numbered(tmp_path, "label", "control", "test")) == ["control", "test"]
+
+
 def test_other_columns_are_no_split(tmp_path):
     numbered(tmp_path, "label,quality,note", "a,valid,repeat the test", "b,invalid,", "b,valid,fine")
     assert read(tmp_path, "split") == [""] * 3
@@ -106,6 +112,16 @@ def test_a_finding_without_a_column_is_unknown(tmp_path):
     assert read(numbered(tmp_path, "fluid,Spot", "1,1", "0,0"), **keys) == ["Fluid|Spot|?Mass", "No Finding|?Mass"]
     numbered(tmp_path, "Effusion,diagnosis", "1,flu", "0,cold")
     assert read(tmp_path, classes={"Effusion": "Fluid"}, **keys) == ["Fluid|?Mass|?Spot", "No Finding|?Mass|?Spot"]
+
+
+def test_facts_about_new_cases_are_no_labels(tmp_path):
+    numbered(tmp_path, "smoker,portable", "1,1", "0,0")
+    assert read(tmp_path, known=["a", "b"], multi_label=True) == read(tmp_path, known=["a", "b"]) == ["", ""]
+
+
+def test_a_column_of_marks_with_slips_is_not_dropped(tmp_path):
+    with refused("row 4", "b is '(1.0)'"):
+        catalog(numbered(tmp_path, "a,b", "1,1", "0,0", "1,(1.0)"), multi_label=True)
 
 
 def test_extra_columns_are_no_classes(tmp_path):

@@ -145,8 +145,10 @@ def _read_cells(path: Path, settings: ReadSettings) -> tuple[pd.DataFrame, dict[
 def open_table(path: Path, settings: ReadSettings) -> LabelTable:
     """Read a table, and find the columns that say which case, patient, side and reader a row is about."""
     cells, class_names = _read_cells(path, settings)
+    if cells.empty:
+        raise InputError(f"{path.name} has a header and no rows. It needs a row for each labelled image.")
     labels = {column_named(cells.columns, name) for name in settings.label_column}
-    roles = {}
+    roles: dict[str, str] = {}
     for role in ROLES:
         name = given_column(settings, role)
         if name == "":
@@ -158,7 +160,9 @@ def open_table(path: Path, settings: ReadSettings) -> LabelTable:
     rest = [column for column in cells if column not in (key, *roles.values(), *labels, "_visit")]
     if "split" not in roles and given_column(settings, "split") != "":
         by_name = next((column for column in rest if simple(column) in _SPLIT_LIKE), None)
-        if column := find_split_column(cells[rest], path.name) or by_name:
+        like_label = [column for column in rest if simple(column) in " ".join(_NAMES["label"]).split()]
+        label = like_label if len(like_label) == 1 and not labels else []  # its classes may be control and test
+        if column := find_split_column(cells[rest].drop(columns=label), path.name) or by_name:
             log.info(f"{path.name}: the column {column} gives the split.")
             roles["split"] = column
     doubtful = [column for column in rest if _PATIENT_LIKE.fullmatch(simple(column))]
@@ -212,6 +216,8 @@ def find_labels(table: LabelTable, settings: ReadSettings, known: Sequence[str],
         columns = [column for column in free if column in marked]
         columns = columns if len(columns) > 1 or settings.multi_label else []
         table.has_marks = True
+        if columns:
+            log.info(f"{table.name}: labels are read from the columns {some(columns, 30)}.")
     if not columns:
         return
     first = cells[columns[0]]

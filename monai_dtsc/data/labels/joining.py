@@ -115,7 +115,7 @@ def describe_unmatched(joined: Joined, rows: pd.Index, cases: pd.DataFrame, list
     table = joined.table
     keys = table.cells[table.key or next(iter(_id_columns(table).values()))][rows]
     reason = "does not exist" if table.by == "image" else f"is the {table.by} of no image"
-    described = []
+    described: list[tuple[str, str]] = []
     for row, key in keys.items():
         where = f"{table.name}, row {row}"
         if not key:

@@ -78,6 +78,8 @@ def read_datalist(path: Path) -> tuple[pd.DataFrame, dict[str, str]]:
         return table, {number: clean(name) for number, name in names.items()}
     except InputError as error:
         raise InputError(f"Cannot read the datalist {path}: {error}.") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: this is not JSON ({error.msg}). Correct it.") from error
     except (ValueError, KeyError, TypeError, AttributeError, OSError, RecursionError) as error:
         raise InputError(f'{path} is not a datalist: it needs "training": [{{"image": ..., "label": ...}}].') from error
 

@@ -1,6 +1,7 @@
 """Tables with a column for each class or finding, whose cells are marks such as 1, 0 and -1."""
 
 import logging
+import unicodedata
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -29,6 +30,7 @@ _NO_CLASS |= {"sex", "gender", "male", "female", "age", "verified", "reviewed", 
 def _mark(cell: str) -> int:
     if not cell:
         return EMPTY
+    cell = unicodedata.normalize("NFKC", cell)
     try:
         return _NUMBERS[float(cell.replace(",", ".").replace("−", "-"))]
     except (ValueError, KeyError):
@@ -66,8 +68,13 @@ def mark_columns(table: pd.DataFrame) -> list[str]:
     def is_constant(column: str) -> bool:
         return len(table) >= 10 and bool((read_marks(table[column]) == PRESENT).all())
 
+    def is_mostly_marks(column: str) -> bool:
+        """Counts and grades hold many a 0 and 1 too. Other text among marks is more likely a slip."""
+        others = table[column][read_marks(table[column]) == NO_MARK]
+        return holds_marks(table[column], 0.8 if others.str.fullmatch(r"[\d.,]+").any() else 0.6)
+
     named = [column for column in table if not _NO_CLASS & set(words_in(column))]
-    return [column for column in named if holds_marks(table[column], 0.8) and not is_constant(column)]
+    return [column for column in named if is_mostly_marks(column) and not is_constant(column)]
 
 
 def _read_all(table: pd.DataFrame, name: str) -> np.ndarray:
@@ -75,7 +82,8 @@ def _read_all(table: pd.DataFrame, name: str) -> np.ndarray:
     if (marks == NO_MARK).any():
         row, place = np.argwhere(marks == NO_MARK)[0]
         column, others = table.columns[place], list(table.columns.delete(place))
-        remedy = f", or leave the column out with {option('label_column', others)}" if len(others) > 1 else ""
+        can_go = len(others) > 1 and simple(column) != simple(NO_FINDING)
+        remedy = f", or leave the column out with {option('label_column', others)}" if can_go else ""
         raise InputError(
             f"{name}, row {table.index[row]}: {column} is '{table.iat[row, place]}'. "
             f"Write 1, 0, -1 or nothing there{remedy}."

@@ -60,7 +60,10 @@ def _side_of_cell(cell: str) -> str | None:
 
 
 def _holds_sides(cells: pd.Series) -> bool:
-    """A column of `valid` and `invalid`, or of notes that mention a test, is no split."""
+    """Whether a column's values are sides. `valid` and `invalid` are not, nor are notes that mention a test.
+
+    Among a few values one plain side is enough: `read_sides` then asks about the others.
+    """
     counts = cells[cells != ""].value_counts()
     counts = counts[[not is_blank(cell) for cell in counts.index]]
     if len(counts) > 100:
@@ -69,7 +72,7 @@ def _holds_sides(cells: pd.Series) -> bool:
     if len(set(named.values())) > 1 and "train" in named.values():
         return 2 * counts[list(named)].sum() >= counts.sum() or len(counts) <= 5
     plain = [cell for cell in named if side_named(cell) and cell.casefold() != "valid"]
-    return bool(plain) and len(named) == len(counts)
+    return bool(plain) and (len(named) == len(counts) or len(counts) <= 5)
 
 
 def _flags_a_side(column: str, cells: pd.Series) -> bool:

@@ -79,11 +79,13 @@ def read_tables(files: list[Path], settings: ReadSettings, known: Sequence[str] 
     first = None
     for table in tables:
         if first is None:
-            find_labels(table, settings, known)
+            find_labels(table, settings, known, guess=not known)
             first = table if table.label_columns else None
         else:
             later = settings.model_copy(update={"multi_label": True}) if first.multi_label else settings
             find_labels(table, later, [*known, *(first.label_columns if first.has_marks else ())], guess=False)
+    if tables and known and first is None:
+        log.info(f"{tables[0].name} has no label column, and none named like {some(known)}, so nothing is scored.")
     sides = [side_in(table.name) for table in tables]
     for table, side in zip(tables, sides, strict=True):
         by_name = side in ("val", "test") and len(set(sides)) > 1 and given_column(settings, "split") != ""

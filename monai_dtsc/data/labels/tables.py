@@ -33,6 +33,7 @@ def simple(name: str) -> str:
 
 def words_in(name: str) -> list[str]:
     """The words and numbers of a name, in lower case: `trainSet_2` has train, set and 2."""
+    name = unicodedata.normalize("NFKC", name)
     return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 
