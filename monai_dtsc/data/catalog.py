@@ -119,7 +119,8 @@ def _from_tables(
         raise _no_label_column(tables[0]) if tables[0].key else no_key(tables[0])
     if not known and set(tables[0].cells) == {"image", "label", "patient", "doubt"}:
         raise InputError(
-            f"{tables[0].name} holds suggestions, and would replace your labels. Pass it as more_labels instead."
+            f"{tables[0].name} holds suggestions, and would replace your labels. "
+            f"Take it out of labels, and give {option('more_labels', tables[0].path)}."
         )
     joined = join(tables, cases, root)
     labeled = keep_label_tables(joined)

@@ -31,7 +31,7 @@ def test_a_split_column_is_known_by_its_values(heading, cells, tmp_path):
 def test_a_split_column_with_a_strange_word_is_not_ignored(tmp_path):
     with refused("row 2", "cohort is 'discovery'"):
         catalog(numbered(tmp_path, "label,cohort", "a,discovery", "b,discovery", "b,test"))
-    assert read(numbered(tmp_path, "label", "control", "test")) == ["control", "test"]
+    assert read(numbered(tmp_path / "other", "label", "control", "test")) == ["control", "test"]
 
 
 def test_other_columns_are_no_split(tmp_path):
