@@ -3,10 +3,18 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
-_HOMES = {"SemiSupervisedHandler": "handlers", "load_model": "model.trained"}
-_PACKAGES = {"data", "handlers", "losses", "methods", "metrics", "networks", "transforms"}
+_HOMES = {
+    "SemiSupervisedHandler": "handlers",
+    "check": "apps.check",
+    "compare": "apps.study",
+    "export": "apps.export",
+    "load_model": "model.trained",
+    "suggest": "apps.suggest",
+    "train": "apps.training",
+}
+_PACKAGES = {"data", "handlers", "losses", "methods", "metrics", "networks", "tasks", "transforms"}
 
 
 def __getattr__(name: str) -> Any:

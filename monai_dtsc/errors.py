@@ -2,7 +2,8 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -36,8 +37,20 @@ def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"Unknown {what} '{name}'. {hint}")
 
 
-def explanation(error: BaseException | None) -> str | None:
-    """The message of our own error behind `error`: MONAI wraps whatever a config raises."""
+def own_error(error: BaseException | None) -> InputError | RunError | None:
+    """Our own error behind `error`, since MONAI wraps whatever a config raises."""
     while error is not None and not isinstance(error, InputError | RunError):
         error = error.__cause__
-    return None if error is None else str(error)
+    return error
+
+
+@contextmanager
+def own_errors() -> Iterator[None]:
+    """Raise our own errors as they were raised, without MONAI's wrapping."""
+    try:
+        yield
+    except Exception as error:
+        cause = own_error(error)
+        if cause is None or cause is error:
+            raise
+        raise cause from cause.__cause__

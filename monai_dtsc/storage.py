@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from monai_dtsc.errors import InputError, RunError
 
-FORMAT = 1  # of runs, checkpoints, studies and exported models
+FORMAT = 2  # of runs, checkpoints, studies and exported models
 
 
 @contextmanager
@@ -44,12 +44,17 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
-    return check_format(json.loads(path.read_bytes()), path)
+    """A JSON file of ours, as it was stored. `migrations` brings older ones up to date."""
+    try:
+        content = dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
+    return check_format(content, path)
 
 
 def check_format(content: dict[str, Any], path: Path) -> dict[str, Any]:
-    if content.get("format") != FORMAT:
+    if content.get("format") not in range(1, FORMAT + 1):
         raise InputError(
-            f"{path} has format {content.get('format')}, and this release reads {FORMAT}. Upgrade monai-dtsc."
+            f"{path} has format {content.get('format')}, and this release reads up to {FORMAT}. Upgrade monai-dtsc."
         )
     return content

@@ -16,7 +16,7 @@ from PIL import Image
 from torch import nn
 
 from monai_dtsc.data import DataSettings, load_cohort
-from monai_dtsc.errors import explanation
+from monai_dtsc.errors import own_error
 
 ROOT = Path(__file__).parent.parent
 REAL = ROOT.parent / "shared" / "data"
@@ -29,6 +29,7 @@ TINY = {
     "labeled_batch": 4,
     "unlabeled_batch": 8,
     "validations": 2,
+    "cross_fit": False,
 }
 
 
@@ -82,7 +83,7 @@ def dicom(path, pixels, **tags):
 
 
 def cohort(folder, size=16, **keys):
-    return load_cohort(DataSettings.of({"dataset_dir": folder, **keys}), lambda dims: size)
+    return load_cohort(DataSettings.of({"dataset_dir": folder, "cross_fit": False, **keys}), lambda dims: size)
 
 
 def labels_of(found):
@@ -131,9 +132,9 @@ def refused(*words):
     """Our own error, however MONAI has wrapped it."""
     with pytest.raises((ValueError, RuntimeError)) as caught:
         yield
-    message = explanation(caught.value)
-    if message is None:
+    if own_error(caught.value) is None:
         raise caught.value
+    message = str(own_error(caught.value))
     assert all(word in message for word in words), message
 
 

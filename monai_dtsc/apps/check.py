@@ -4,18 +4,18 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from monai.bundle import ConfigParser
+import pandas as pd
 from PIL import Image, ImageDraw
 
-from monai_dtsc.apps.scaffold import read_bundle
-from monai_dtsc.apps.training import cohort_for
+from monai_dtsc.apps.training import open_bundle, settings_of
+from monai_dtsc.console import logging_to_console
 from monai_dtsc.data import Cohort
 from monai_dtsc.data.sampling import round_robin
 from monai_dtsc.errors import InputError
 from monai_dtsc.model.references import PREVIEW, preview
 from monai_dtsc.reports.pages import as_image
 from monai_dtsc.storage import atomic
-from monai_dtsc.training.settings import TrainSettings
+from monai_dtsc.training.reading import cohort_for
 from monai_dtsc.transforms import default_perturbation, make_view
 from monai_dtsc.transforms.layout import SPACING_KEY, Layout
 
@@ -51,17 +51,33 @@ def _leaks(cohort: Cohort) -> str:
     )
 
 
-def check(folder: str, bundle: str | None, sheet: Path, keys: dict[str, Any]) -> None:
-    config = read_bundle(bundle)
+@logging_to_console()
+def check(
+    folder: str | Path, bundle: str | Path | None = None, sheet: str | Path = "contact_sheet.png", **keys: Any
+) -> pd.DataFrame:
+    """Log what training would see in a folder, and return the rows of its split.csv.
+
+    Raises an `InputError` if training would refuse the data.
+
+    Args:
+        folder: as the key `dataset_dir`.
+        bundle: whose keys and perturbations to use: a name or a folder.
+        sheet: where to save a picture of some cases and their views.
+        keys: any keys of train.json.
+
+    Example:
+        split = monai_dtsc.check("xrays", bundle="pneumonia")
+    """
+    config, sheet = open_bundle(bundle, {**keys, "dataset_dir": folder}), Path(sheet)
     if Path(folder).is_dir() and sheet.resolve().is_relative_to(Path(folder).resolve()):
         raise InputError(
             f"{sheet} would lie inside {folder}, which is never written to. Choose another place with --sheet."
         )
-    settings = TrainSettings.of_bundle(config, {**keys, "dataset_dir": folder})
+    settings = settings_of(config)
     lenient = {"skip_unreadable": True, "allow_leaks": True}  # to show everything before refusing anything
     cohort = cohort_for(settings.model_copy(update=lenient))
     log.info(cohort.summary())
-    perturb = ConfigParser(config).get_parsed_content("perturb") or default_perturbation()
+    perturb = config.get("perturb") or default_perturbation()
     with atomic(sheet) as file:
         contact_sheet(cohort, perturb).save(file, "PNG")
     skipped = cohort.left_out["note"].str.startswith("skipped").sum()
@@ -77,3 +93,4 @@ def check(folder: str, bundle: str | None, sheet: Path, keys: dict[str, Any]) ->
                 refusals.append(str(error))
     if refusals:
         raise InputError("Training would stop here. " + "\n".join(refusals))
+    return cohort.table()

@@ -7,14 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from monai_dtsc import __version__
-from monai_dtsc.apps.console import log_to_console
-from monai_dtsc.errors import InputError, explanation
+from monai_dtsc.console import logging_to_console
+from monai_dtsc.errors import InputError, own_error
 
 
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError("give a whole number of 1 or more")
     return int(text)
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError("give true or false")
+    return text.lower() == "true"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -74,12 +80,20 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--authors", default="the authors of this model")
     export.add_argument("--data_source", help="where the training data came from, for the model card")
 
+    for loading in (suggest, export):
+        loading.add_argument(
+            "--trust_code", nargs="?", const=True, default=False, type=_truth, help="build a network of your own"
+        )
+
+    upgrade = command("upgrade", "rewrite the configs of a bundle that an earlier release wrote")
+    upgrade.add_argument("folder", type=Path)
+
     purge = command("purge", "delete the cache of decoded images")
     purge.add_argument("--cache_dir")
     return parser
 
 
-def _keys(words: Sequence[str]) -> dict[str, Any]:
+def read_keys(words: Sequence[str]) -> dict[str, Any]:
     """--KEY VALUE pairs, read as the bundle command reads them."""
     from fire.parser import DefaultParseValue
 
@@ -108,15 +122,15 @@ def _run(given: argparse.Namespace, keys: dict[str, Any]) -> None:
     elif given.command == "check":
         from monai_dtsc.apps.check import check
 
-        check(given.folder, given.bundle, given.sheet, keys)
+        check(given.folder, given.bundle, given.sheet, **keys)
     elif given.command == "compare":
-        from monai_dtsc.apps.study import compare, read_study
+        from monai_dtsc.apps.study import compare
 
         options = {
             name: getattr(given, name)
             for name in ("bundle", "methods", "label_fractions", "seeds", "sweep", "all_labels", "metric")
         }
-        compare(read_study(given.study, options, keys), given.output_dir, given.test, given.jobs)
+        compare(given.study, output_dir=given.output_dir, test=given.test, jobs=given.jobs, **options | keys)
     elif given.command == "label_spreading":
         from monai_dtsc.apps.spreading import label_spreading
 
@@ -124,7 +138,7 @@ def _run(given: argparse.Namespace, keys: dict[str, Any]) -> None:
     elif given.command == "suggest":
         from monai_dtsc.apps.suggest import suggest
 
-        suggest(given.run, given.count, given.out, given.dataset_dir)
+        suggest(given.run, given.count, given.out, given.dataset_dir, given.trust_code)
     elif given.command == "report":
         from monai_dtsc.reports.pages import share_report
 
@@ -132,7 +146,12 @@ def _run(given: argparse.Namespace, keys: dict[str, Any]) -> None:
     elif given.command == "export":
         from monai_dtsc.apps.export import export
 
-        export(given.run, given.out, given.authors, given.data_source)
+        export(given.run, given.out, given.authors, given.data_source, given.trust_code)
+    elif given.command == "upgrade":
+        from monai_dtsc.model.migrations import upgrade_folder
+
+        upgraded = upgrade_folder(given.folder)
+        print("\n".join(f"Upgraded {path}" for path in upgraded) or f"{given.folder} is up to date.")
     else:
         from monai_dtsc.cache_folder import cache_root, purge
 
@@ -147,13 +166,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given, rest = parser.parse_known_args(words)
     if rest and given.command not in ("check", "compare", "label_spreading"):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    log_to_console()
     try:
-        _run(given, _keys(rest) if rest else {})
+        with logging_to_console():
+            _run(given, read_keys(rest) if rest else {})
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        if (message := explanation(error)) is None:
+        if (message := own_error(error)) is None:
             raise
         print(f"Error: {message}", file=sys.stderr)
         return 1

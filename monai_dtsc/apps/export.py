@@ -1,29 +1,23 @@
 """A run as a bundle for the MONAI model zoo."""
 
-import json
 import logging
 import re
-import warnings
-import zipfile
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
-
-from monai_dtsc.apps.scaffold import metadata, new_folder, template, write_files
-from monai_dtsc.errors import RunError
-from monai_dtsc.model.files import read_record
+from monai_dtsc.apps.export_graphs import write_graphs
+from monai_dtsc.apps.scaffold import metadata, new_folder, write_files
+from monai_dtsc.bundle_config import references_in
+from monai_dtsc.console import logging_to_console
+from monai_dtsc.model.files import CALIBRATED, read_record
+from monai_dtsc.model.migrations import read_metrics
 from monai_dtsc.model.trained import Model, load_model
-from monai_dtsc.networks import logits_of
 from monai_dtsc.reports.pages import markdown_text, write_page
-from monai_dtsc.storage import read_versioned
+from monai_dtsc.templates import config_template, template
 
 log = logging.getLogger(__name__)
-TOLERANCE = 1e-4
 _SCHEDULE = (
     "labeled_batch",
     "unlabeled_batch",
@@ -35,15 +29,6 @@ _SCHEDULE = (
     "validations",
     "method_defaults",
 )
-
-
-class _Logits(nn.Module):
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, image: Tensor) -> Tensor:
-        return logits_of(self.network(image))
 
 
 def _as_text(name: str) -> str:
@@ -59,15 +44,17 @@ def _metadata(
     description = (
         f"A classifier of {kind} into {len(about.classes)} classes, trained with the method {metrics['method']}."
     )
-    description += (
-        " Trained on generated demonstration data." * about.demonstration + " Its split was LEAKY." * about.leaky
-    )
+    if about.demonstration:
+        description += " Trained on generated demonstration data."
+    if about.leaky:
+        description += " Its split was LEAKY."
+    channels, *size = model.input_shape
     common = {"dtype": "float32", "is_patch_data": False}
-    image = {"type": "image", "format": "magnitude", "modality": "n/a", "num_channels": preprocess.channels, **common}
+    image = {"type": "image", "format": "magnitude", "modality": "n/a", "num_channels": channels, **common}
     image |= {
-        "spatial_shape": list(preprocess.size),
-        "value_range": [0, 1],
-        "channel_def": {str(k): f"channel {k}" for k in range(preprocess.channels)},
+        "spatial_shape": size,
+        "value_range": [] if about.transforms else [0, 1],
+        "channel_def": {str(k): f"channel {k}" for k in range(channels)},
     }
     pred = {
         "type": "logits",
@@ -91,7 +78,7 @@ def _metadata(
         "supported_apps": {},
         "data_source": _as_text(data_source),
         "image_classes": f"{preprocess.channels} channel(s), with intensities from 0 to 1",
-        "label_classes": "several findings a case" if model.task.multi_label else "one class a case",
+        "label_classes": model.task.description,
         "pred_classes": f"{len(about.classes)} logits",
         "eval_metrics": {key: scores[key] for key in scores["intervals"] if scores[key] is not None} if scores else {},
         "demonstration": about.demonstration,
@@ -100,85 +87,70 @@ def _metadata(
     }
 
 
+def _portable(entry: Any, train: dict[str, Any]) -> bool:
+    """Whether an entry of the run's config refers only to entries that the exported one has."""
+    return all(id.partition("::")[0] in train for id in references_in(entry))
+
+
 def _configs(model: Model, record: dict[str, Any]) -> dict[str, Any]:
     """Built from the template and not from the run's own config, which may hold paths and names."""
-    about, settings = model.description, record["settings"]
-    train, inference = json.loads(template("train.json")), json.loads(template("inference.json"))
-    preset = {key: settings[key] for key in _SCHEDULE if key in settings} | {
-        "max_steps": record["steps"],
-        "image_size": list(model.preprocess.size),
+    about, parts, calibration = model.description, record["parts"], model.calibration
+    settings = record["settings"] | record["optimizer"]
+    train, inference = config_template("train.json"), config_template("inference.json")
+    rates = {key: train["optimizer"][key] for key in ("lr", "weight_decay")}
+    train |= {id: parts[id] for id in ("method_args", "perturb", "loss", "optimizer") if _portable(parts[id], train)}
+    if isinstance(train["optimizer"], dict):  # the preset holds the rates that were used
+        train["optimizer"] = train["optimizer"] | {key: rates[key] for key in rates if key in train["optimizer"]}
+    train["preprocessing"]["transforms"] += about.transforms
+    network = {
+        "_target_": CALIBRATED,
+        "network": about.network,
+        "temperature": calibration.temperature,
+        "offsets": calibration.offsets,
     }
+    preset = {key: settings[key] for key in _SCHEDULE if key in settings}
+    preset |= {"max_steps": record["steps"], "image_size": list(model.preprocess.size)}
     train |= {
         "method": settings["method"],
-        "method_args": record["parts"].get("method_args", {}),
-        "perturb": record["parts"].get("perturb"),
-    }
-    train |= {
         "preset": "finetune",
         "presets": {"finetune": preset},
         "weights": "@bundle_root",
-        "network_def": about.network,
-    }
-    train |= {
+        "network_def": network,
         "window": model.preprocess.window or "none",
         "channel": model.preprocess.channel,
         "keep_slices": model.preprocess.keep_slices,
+        "decoder": model.preprocess.decoder,
+        "channels": model.preprocess.channels,
+        "demo": "brain" if len(model.preprocess.size) == 3 else "chest",
     }
-    train |= {"channels": model.preprocess.channels, "demo": "brain" if len(model.preprocess.size) == 3 else "chest"}
-    return {"configs/train.json": train, "configs/inference.json": inference | {"network_def": about.network}}
+    inference |= {"network_def": network}
+    if about.transforms:  # spelled out, so that they can be read and overridden
+        inference["preprocessing"]["transforms"][1:] = about.transforms
+    return {"configs/train.json": train, "configs/inference.json": inference}
 
 
-@torch.no_grad()
-def _write_graphs(model: Model, folder: Path) -> None:
-    """TorchScript and ONNX, each checked against the network on a batch of another size."""
-    import onnx
-    import onnxruntime
+@logging_to_console()
+def export(
+    run: str | Path,
+    out: str | Path,
+    authors: str = "the authors of this model",
+    data_source: str | None = None,
+    trust_code: bool = False,
+) -> Path:
+    """Write a finished run as a bundle for the MONAI model zoo, and return its folder.
 
-    network = _Logits(model.network).eval()
-    generator = torch.Generator().manual_seed(0)
-    example, other = torch.rand(5, model.preprocess.channels, *model.preprocess.size, generator=generator).split([2, 3])
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        traced = torch.jit.trace(network, example, check_trace=False)
-        traced.save(folder / "model.ts")
-        _strip_source_records(folder / "model.ts")
-        shapes = {"image": {0: torch.export.Dim("batch")}}
-        program: Any = torch.onnx.export(
-            network,
-            (example,),
-            input_names=["image"],
-            output_names=["pred"],
-            dynamic_shapes=shapes,
-            dynamo=True,
-            verbose=False,
-        )
-        graph = program.model_proto
-        for holder in (graph, graph.graph, *graph.graph.node, *graph.graph.value_info, *graph.graph.initializer):
-            del holder.metadata_props[:]  # stack traces, with local paths
-        onnx.save(graph, folder / "model.onnx")
-        results = {
-            "TorchScript": torch.jit.load(folder / "model.ts")(other),
-            "ONNX": torch.from_numpy(
-                onnxruntime.InferenceSession(folder / "model.onnx").run(None, {"image": other.numpy()})[0]
-            ),
-        }
-    for name, logits in results.items():
-        gap = np.abs(model.probabilities(logits) - model.probabilities(network(other))).max()
-        if not gap <= TOLERANCE:
-            raise RunError(f"The {name} copy differs from the network by {gap:.2g}, so nothing was exported.")
+    Args:
+        run: the run's folder.
+        out: a new or empty folder.
+        authors: for the bundle's metadata.
+        data_source: where the training data came from, for the model card.
+        trust_code: as in `load_model`.
 
-
-def _strip_source_records(path: Path) -> None:
-    """A traced module keeps the source lines that it came from, with their local paths."""
-    with zipfile.ZipFile(path) as archive:
-        kept = {name: archive.read(name) for name in archive.namelist() if not name.endswith(".debug_pkl")}
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, content in kept.items():
-            archive.writestr(name, content)
-
-
-def export(run: Path, out: Path, authors: str, data_source: str | None) -> None:
-    record, metrics, model = read_record(run), read_versioned(run / "metrics.json"), load_model(run, "cpu")
+    Example:
+        monai_dtsc.export("runs/first", "chest_xray_classification", authors="Our group")
+    """
+    run, out = Path(run), Path(out)
+    record, metrics, model = read_record(run), read_metrics(run), load_model(run, "cpu", trust_code)
     about = model.description
     data_source = "generated demonstration data" if about.demonstration else data_source or "not stated"
     side = "test" if metrics["test"] else "val"
@@ -192,22 +164,24 @@ def export(run: Path, out: Path, authors: str, data_source: str | None) -> None:
         write_files(draft, files)
         for folder in ("models", "docs"):
             (draft / folder).mkdir()
-        reading: dict[str, Any] = about.reading | {
+        general: dict[str, Any] = about.reading | {
             "label_pattern": None,
             "classes": {},
-        }  # they describe the training site's files
-        replace(model, description=replace(about, reading=reading)).save(draft / "models")
-        _write_graphs(model, draft / "models")
+        }  # those describe the training site's files
+        replace(model, description=about.model_copy(update={"reading": general})).save(draft / "models")
+        write_graphs(model, draft / "models")
         write_page(
             draft / "docs" / "README.md",
             "model_card.md",
             name=markdown_text(name),
-            warnings=["Trained on generated demonstration data."] * about.demonstration + metrics["warnings"],
+            warnings=metrics["warnings"],
             metrics=metrics,
             scores=metrics[side],
             side=side,
-            shape=[model.preprocess.channels, *model.preprocess.size],
-            multi_label=model.task.multi_label,
+            shape=model.input_shape,
+            has_transforms=bool(about.transforms),
+            activation=model.task.activation,
             data_source=data_source,
         )
     log.info(f"Wrote the bundle {out}. Its model card is {out / 'docs' / 'README.md'}.")
+    return out

@@ -1,151 +1,105 @@
-"""Predicting on new cases, with the preprocessing that the model was trained with."""
+"""What inference.json leaves to the package: loading the model, and writing predictions and scores."""
 
+import json
 import logging
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import torch
 from monai.engines import SupervisedEvaluator
-from torch import Tensor
-from torch.utils.data import Dataset
 
-from monai_dtsc.apps.bundle import Config
-from monai_dtsc.data.cache import reason_for
-from monai_dtsc.data.catalog import read_catalog
-from monai_dtsc.data.labels.tables import read_table, write_table
-from monai_dtsc.data.parallel import decoding_chunk, parallel_map
-from monai_dtsc.data.survey import COLORFUL
+from monai_dtsc.apps.bundle import running_config
+from monai_dtsc.bundle_config import BundleConfig
+from monai_dtsc.console import logging_to_console
+from monai_dtsc.data.tables import write_table
 from monai_dtsc.errors import InputError, RunError, some
-from monai_dtsc.model.forward import batch_size_for, collect, make_evaluator
-from monai_dtsc.model.scoring import cautions, check_scoring, headline, score_cases
-from monai_dtsc.model.trained import Model, load_model
+from monai_dtsc.model.building import targets_in
+from monai_dtsc.model.migrations import refuse_old_bundle
+from monai_dtsc.model.new_cases import NewCases
+from monai_dtsc.model.scoring import cautions, headline, score_cases
+from monai_dtsc.model.settings import InferenceSettings
+from monai_dtsc.model.trained import Predictions, load_model, seen_by
 from monai_dtsc.storage import FORMAT, write_json
 from monai_dtsc.training.run_folder import refuse_inside
-from monai_dtsc.training.settings import InferenceSettings
-from monai_dtsc.transforms.preprocess import colorfulness, to_unit
+from monai_dtsc.transforms.dictionary import after_reading, check_reading
 
 log = logging.getLogger(__name__)
 
 
-class NewCases(Dataset):
-    """Cases read straight from their files: nothing is cached. `loader` notes which could not be read."""
-
-    def __init__(self, model: Model, settings: InferenceSettings) -> None:
-        self.preprocess, self.sources = model.preprocess, []
-        self.batch_size = batch_size_for(self.preprocess.size, model.device)
-        if not settings.dataset_dir and not settings.labels:
-            return  # MONAI's checks build a bundle without data
-        given = {key: getattr(settings, key) for key in settings.model_fields_set}
-        about = model.description
-        self.settings = settings.of({**about.reading, **given, "multi_label": model.task.multi_label})
-        self.catalog = read_catalog(self.settings, known=about.classes)
-        self.cases = self.catalog.cases.assign(label=self.catalog.cases["label"].fillna(""), foreign=False)
-        if self.catalog.origin.startswith("class folders") and not self.cases["label"].isin(about.classes).any():
-            self.cases["label"] = ""  # the folders are something other than classes
-        check_scoring(self.cases, self.settings)
-        self.sources = list(self.cases["sources"])
-
-    def __len__(self) -> int:
-        return len(self.sources)
-
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        return {"image": self.preprocess(self.sources[index])}
-
-    def _read(self, index: int) -> tuple[np.ndarray | None, str, bool]:
-        try:
-            scan = self.preprocess.load(self.sources[index])
-            return (
-                self.preprocess.compact(scan),
-                "",
-                self.preprocess.channels == 1 and colorfulness(scan) > 2 * COLORFUL,
-            )
-        except Exception as error:  # decoders raise every kind
-            return None, reason_for(error), False
-
-    def loader(self) -> "_Batches":
-        return _Batches(self)
-
-
-class _Batches:
-    def __init__(self, cases: NewCases) -> None:
-        self.source = cases
-
-    def __len__(self) -> int:
-        return -(-len(self.source) // self.source.batch_size)
-
-    def __iter__(self) -> Iterator[dict[str, Tensor]]:
-        source, batch = self.source, []
-        blank = torch.zeros(source.preprocess.channels, *source.preprocess.size)
-        chunk = decoding_chunk(len(source.preprocess.size))
-        for index, (pixels, problem, foreign) in enumerate(
-            parallel_map(source._read, range(len(source)), source.settings.workers, "Predicting", chunk)
-        ):
-            if problem or foreign:
-                source.cases.loc[index, ["problem", "foreign"]] = source.cases.at[index, "problem"] or problem, foreign
-            batch.append(blank if pixels is None else to_unit(pixels))
-            if len(batch) == source.batch_size or index == len(source) - 1:
-                yield {"image": torch.stack(batch)}
-                batch = []
-
-
-def _predict(model: Model, dataset: NewCases, evaluator: SupervisedEvaluator) -> pd.DataFrame:
-    if not len(dataset):
-        raise InputError("Give --dataset_dir: a file, a folder or a table of the cases to predict on.")
-    output, cases = collect(evaluator, model.description.feature_layer), dataset.cases
-    bad = cases["problem"] != ""
-    table = model.table(cases, output, cases["foreign"].to_numpy(bool))[~bad].assign(error="")
-    failed = cases.loc[bad, ["image", "patient", "label"]].assign(error=cases["problem"][bad])
-    missing = pd.DataFrame(
-        dataset.catalog.missing, range(len(cases), len(cases) + len(dataset.catalog.missing)), ["image", "error"]
-    )
-    return pd.concat([table, *(rows.assign(review=True) for rows in (failed, missing) if len(rows))]).sort_index()
-
-
-def predict(model: Model, settings: InferenceSettings) -> pd.DataFrame:
-    dataset = NewCases(model, settings)
-    return _predict(model, dataset, make_evaluator(model.network, dataset.loader(), model.device))
+def _written_by_inference(path: Path) -> bool:
+    """Whether a file in output_dir is the result of an earlier input, which may be replaced."""
+    text = path.read_text(encoding="utf-8", errors="replace")
+    if path.suffix == ".csv":
+        return text.startswith("image,prediction,p_") and ",unlike_training,review," in text and ",error\n" in text
+    if path.suffix == ".html":
+        return "<title>Explanations</title>" in text and "Made with monai-dtsc" in text
+    try:
+        keys = set(dict(json.loads(text)))
+    except (TypeError, ValueError):
+        return False
+    return {"format", "test", "demonstration", "leaky", "warnings"} <= keys and "method" not in keys
 
 
 class InferenceJob:
-    """The `job` of inference.json."""
+    """The `job` of inference.json.
 
-    def __init__(self) -> None:
-        self.settings = settings = Config("inference.json").settings(InferenceSettings)
-        self.model = load_model(settings.model_dir or ".", settings.device)
+    Args:
+        config: the bundle's config. Only that of format 1 gives none.
+    """
+
+    def __init__(self, config: BundleConfig | None = None) -> None:
+        if config is None:
+            refuse_old_bundle(running_config().root)
+        self.settings = settings = config.settings(InferenceSettings, "inference.json")
+        own_code = set(targets_in([config.parser.get(id) for id in ("network_def", "preprocessing")]))  # it runs anyway
+        self.model = load_model(settings.model_dir or ".", settings.device, settings.trust_code or own_code)
         self.folder = Path(settings.output_dir or "predictions")
 
-    @cached_property
-    def dataset(self) -> NewCases:
+    @logging_to_console()
+    def dataset(self, preprocessing: Callable[..., Any] | None) -> NewCases:
+        check_reading(preprocessing, self.model.preprocess)
+        return NewCases(self.model.description, self.settings, after_reading(preprocessing), self.model.device)
+
+    def _earlier_results(self, dataset: NewCases) -> list[Path]:
+        """Our own files in output_dir. Anyone else's that would be overwritten stop the command."""
         refuse_inside(self.folder, self.settings.dataset_dir)
         if (self.folder / "run.json").exists():
             raise InputError(
                 f"output_dir {self.folder} is a training run's folder, which is never overwritten. Choose another."
             )
-        return NewCases(self.model, self.settings)
+        written = {
+            "predictions.csv": True,
+            "metrics.json": len(dataset) and dataset.labeled.any(),
+            "explanations.html": self.settings.explain,
+        }
+        present = [self.folder / name for name in written if (self.folder / name).exists()]
+        ours = [path for path in present if path.is_file() and _written_by_inference(path)]
+        if taken := [path.name for path in present if path not in ours and written[path.name]]:
+            raise InputError(f"{self.folder} holds {some(taken)} from something else. Choose another output_dir.")
+        return ours
 
-    def write(self, evaluator: SupervisedEvaluator) -> None:
-        table = _predict(self.model, self.dataset, evaluator)
+    @logging_to_console()
+    def write(self, dataset: NewCases, evaluator: SupervisedEvaluator) -> None:
+        earlier = self._earlier_results(dataset)
+        predictions = self.model.run(dataset, evaluator)
+        table = predictions.table
         self.folder.mkdir(parents=True, exist_ok=True)
-        for name in ("metrics.json", "explanations.html"):  # of an earlier input
-            (self.folder / name).unlink(missing_ok=True)
+        for path in earlier:
+            path.unlink()
         write_table(self.folder / "predictions.csv", table)
-        good = table[table["error"] == ""]
+        good, failed = table[table["error"] == ""], table[table["error"] != ""]
         log.info(
             f"Wrote {self.folder / 'predictions.csv'}: {len(good)} cases, "
             f"of which {good['review'].sum()} should go to a person."
         )
-        self._score(good)
+        for name, value in evaluator.state.metrics.items():
+            log.info(f"{name}: {value}")
+        self._score(dataset, predictions)
         if self.settings.explain:
-            from monai_dtsc.reports.explain import write_explanations
+            from monai_dtsc.reports.explain import write_explanations  # matplotlib is slow to import
 
-            write_explanations(
-                self.folder / "explanations.html", self.model, self.dataset, good.head(self.settings.explain)
-            )
-        failed = table[table["error"] != ""]
+            write_explanations(self.folder / "explanations.html", self.model, dataset, good.head(self.settings.explain))
         if len(failed):
             first = f"{failed['image'].iloc[0]}: {failed['error'].iloc[0]}"
             raise RunError(
@@ -153,35 +107,51 @@ class InferenceJob:
                 "See the column error in predictions.csv."
             )
 
-    def _score(self, good: pd.DataFrame) -> None:
-        about, cases = self.model.description, self.dataset.cases.loc[good.index]
-        cases = cases.assign(
-            group=("patient " + cases["patient"].str.casefold()).where(cases["patient"] != "", cases["image"])
-        )
-        probabilities = good[[f"p_{name}" for name in about.classes]].to_numpy(float)
-        scores = score_cases(probabilities, cases, about.classes, about.thresholds, self.settings)
-        notes = ["The model was trained on generated demonstration data."] * about.demonstration
-        notes += ["LEAKY: the model's own split shared patients or images between its sides."] * about.leaky
+    def _model_notes(self, cases: pd.DataFrame, predictions: Predictions) -> list[str]:
+        about, notes = self.model.description, predictions.decider.cautions()
+        if about.demonstration:
+            notes.append("The model was trained on generated demonstration data.")
+        if about.leaky:
+            notes.append("LEAKY: the model's own split shared patients or images between its sides.")
         if others := set(self.model.task.classes_in(cases["label"])) - set(about.classes):
             notes.append(
                 f"The model has no class {some(sorted(others))}, so those labels are not scored. "
                 "Rename them with the key classes."
             )
-        if scores:
-            notes += self._seen(cases["image"]) + cautions("These cases", scores)
-            notes += ["Some cases have no patient id, so the intervals may be too narrow."] * bool(
-                (cases["patient"] == "").any()
+        return notes
+
+    def _score(self, dataset: NewCases, predictions: Predictions) -> None:
+        """Write metrics.json if any case has a label. Cases that the model has seen are left out of it."""
+        cases, about = dataset.cases, self.model.description
+        notes, labeled = self._model_notes(cases, predictions), dataset.labeled & (cases["problem"] == "").to_numpy()
+        if labeled.any():
+            seen = seen_by(self.model.folder)
+            spoiled = labeled & seen.among(cases, dataset.sketches)
+            scored = labeled & ~spoiled
+            scores = score_cases(
+                predictions.probabilities[scored], cases[scored], predictions.decider, dataset.settings
             )
-            flags = {"demonstration": about.demonstration, "leaky": about.leaky, "warnings": notes}
-            write_json(self.folder / "metrics.json", {"format": FORMAT, "test": scores, **flags})
-            log.info(headline("Scores", scores))
+            if spoiled.any():
+                notes.append(
+                    f"{spoiled.sum()} of the {labeled.sum()} labelled cases are left out of the scores, such as "
+                    f"{some(cases['image'][spoiled], 1)}: the model has seen their pixels or their patient id. If "
+                    "another site only uses the same ids, put a prefix before them."
+                )
+            if not seen.complete:
+                notes.append(
+                    "This model does not record all the cases that it has seen, so it is not known whether these are "
+                    "among them. If they are, the scores are too high."
+                )
+            if (cases["patient"][scored] == "").any():
+                notes.append(
+                    "Some cases have no patient id, so the intervals may be too narrow, and other images of a "
+                    "training patient would go unnoticed."
+                )
+            if scores:
+                notes += cautions("These cases", scores)
+                log.info(headline("Scores", scores))
+            leaks = {"leaky": about.leaky, "leaks_checked": seen.complete, "seen_cases": int(spoiled.sum())}
+            facts = {"demonstration": about.demonstration, **leaks, "warnings": notes}
+            write_json(self.folder / "metrics.json", {"format": FORMAT, "test": scores, **facts})
         for note in notes:
             log.warning(f"Warning: {note}")
-
-    def _seen(self, images: Sequence[Any]) -> list[str]:
-        path = self.model.folder / "split.csv"
-        split = read_table(path, {"image"}) if path.exists() else None
-        seen = 0 if split is None else split["image"][split["split"].isin(["train", "val"])].isin(images).sum()
-        return [
-            f"{seen} cases are named like training or validation cases. If they are those, the scores are too high."
-        ] * bool(seen)

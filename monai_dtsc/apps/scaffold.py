@@ -11,37 +11,14 @@ import yaml
 
 from monai_dtsc import __version__
 from monai_dtsc.errors import InputError, unknown
+from monai_dtsc.model.migrations import upgrade_config
+from monai_dtsc.templates import TEMPLATES, config_template, config_text, package_presets, template
 
-TEMPLATES = Path(__file__).parent / "templates"
 SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
-_WIDTH = 120
-
-
-def template(name: str) -> str:
-    return (TEMPLATES / name).read_text(encoding="utf-8")
 
 
 def bundle_names() -> list[str]:
     return sorted(path.stem for path in (TEMPLATES / "bundles").glob("*.yaml"))
-
-
-def config_text(value: Any, indent: str = "") -> str:
-    """JSON with as many entries on a line as fit, so that a config can be read at a glance."""
-    flat, inner = json.dumps(value), indent + "  "
-    if not isinstance(value, dict | list) or (indent and len(flat) + len(inner) < _WIDTH - 8):
-        return flat
-    pairs = (
-        [(f"{json.dumps(key)}: ", item) for key, item in value.items()]
-        if isinstance(value, dict)
-        else [("", item) for item in value]
-    )
-    lines: list[str] = []
-    for entry in (name + config_text(item, inner) for name, item in pairs):
-        if indent and lines and "{" not in entry + lines[-1] and len(inner + lines[-1] + entry) < _WIDTH - 3:
-            lines[-1] += f", {entry}"
-        else:
-            lines.append(entry)
-    return f"{flat[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{flat[-1]}" + "\n" * (not indent)
 
 
 def metadata(task: str, description: str, modality: str) -> dict[str, Any]:
@@ -94,17 +71,24 @@ def _spec(name: str) -> dict[str, Any]:
 
 def read_bundle(bundle: str | None) -> dict[str, Any]:
     """The train.json of one of our bundles by name, of a bundle's folder, or with None the bare template."""
-    entries = json.loads(template("train.json"))
+    entries = config_template("train.json")
     if bundle is None:
         return entries
     if bundle not in bundle_names() and Path(bundle).exists():
-        return json.loads(config_file(bundle).read_bytes())
+        return upgrade_config(json.loads(config_file(bundle).read_bytes()))
     spec, place = _spec(bundle), list(entries).index("presets")
     train = dict([*list(entries.items())[:place], *spec["keys"].items(), *list(entries.items())[place:]])
-    for preset, values in train["presets"].items():
-        values.update(spec.get(preset, {}))
+    train["presets"] = {preset: spec[preset] for preset in package_presets() if preset in spec}
     transforms = [{"_target_": f"monai_dtsc.transforms.{kind}", **values} for kind, values in spec["perturb"].items()]
     return train | {"perturb": {"_target_": spec.get("compose", "Compose"), "transforms": transforms}}
+
+
+def bundle_folder(bundle: str | None) -> Path:
+    """Where the bundle lies. One of ours, given by its name, lies nowhere, and is taken to be here."""
+    if bundle is None or bundle in bundle_names():
+        return Path(bundle or "bundle").absolute()
+    folder = config_file(bundle).absolute().parent
+    return folder.parent if folder.name == "configs" else folder
 
 
 def config_file(bundle: str) -> Path:
@@ -119,7 +103,7 @@ def init_bundle(name: str, folder: Path) -> None:
     spec, train = _spec(name), read_bundle(name)
     files = {
         "train.json": train,
-        "inference.json": json.loads(template("inference.json")),
+        "inference.json": config_template("inference.json"),
         "metadata.json": metadata(spec["task"], "Semi-supervised training on your own cases.", spec["modality"]),
         "logging.conf": template("logging.conf"),
         "LICENSE": template("LICENSE"),

@@ -8,18 +8,18 @@ import numpy as np
 import torch.nn.functional as F
 from sklearn.semi_supervised import LabelSpreading
 
-from monai_dtsc.apps.scaffold import read_bundle
-from monai_dtsc.apps.training import cohort_for
-from monai_dtsc.data.labels.tables import write_table
+from monai_dtsc.apps.training import open_bundle, settings_of
+from monai_dtsc.data.tables import write_table
 from monai_dtsc.handlers.resume import seed_everything
-from monai_dtsc.metrics import decide
+from monai_dtsc.model.calibration import Calibration
+from monai_dtsc.model.decisions import Decider
 from monai_dtsc.model.forward import forward
 from monai_dtsc.model.scoring import check_scoring, headline, score_cases
-from monai_dtsc.model.trained import prediction_table
 from monai_dtsc.networks import Classifier, to_channels_last
 from monai_dtsc.storage import FORMAT, write_json
+from monai_dtsc.training.presets import with_preset
+from monai_dtsc.training.reading import cohort_for
 from monai_dtsc.training.run_folder import locked, refuse_inside, refuse_taken
-from monai_dtsc.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 ALPHA = 0.8  # the neighbours' share of a node's label
@@ -38,15 +38,16 @@ def spread(features: np.ndarray, labels: np.ndarray, queries: np.ndarray, option
 
 def label_spreading(data: str, bundle: str | None, folder: Path, neighbors: int, keys: dict[str, Any]) -> None:
     """The graph holds the training cases alone. Every case is then labelled by its neighbours in it."""
-    settings = TrainSettings.of_bundle(read_bundle(bundle), {**keys, "dataset_dir": data})
+    settings = settings_of(open_bundle(bundle, {"cross_fit": False, **keys, "dataset_dir": data}))
     refuse_inside(folder, data)
     refuse_taken(folder)
     cohort = cohort_for(settings)
     check_scoring(cohort.cases, settings)
     log.info(cohort.summary())
     size, classes = cohort.preprocess.size, cohort.classes
-    settings = settings.with_preset(len(size))
-    weights = settings.first_weights
+    settings = with_preset(settings, len(size))
+    weights = settings.weights or settings.backbone_weights
+    decider = Decider(cohort.task, classes, Calibration.none(cohort.task, len(classes))).with_keys(settings)
     seed_everything(settings.seed)
     network = Classifier(settings.backbone, cohort.preprocess.channels, len(classes), size, settings.volumes, weights)
     cases = cohort.cases[cohort.cases["split"].isin(["train", "val", *["test"] * settings.score_test])]
@@ -54,17 +55,16 @@ def label_spreading(data: str, bundle: str | None, folder: Path, neighbors: int,
     train = (cases["split"] == "train").to_numpy(copy=True)
     features = F.normalize(output.features - output.features[train].mean(dim=0)).numpy()
     marks = cohort.marks(cases[train])
-    if cohort.multi_label:
+    if not cohort.task.exclusive:
         said = np.stack([spread(features[train], column, features, 2, neighbors)[:, 1] for column in marks.T], axis=1)
     else:
         labels = np.where(marks.max(axis=1) > 0, marks.argmax(axis=1), -1)
         said = spread(features[train], labels, features, len(classes), neighbors)
-    thresholds = [0.5] * len(classes) if cohort.multi_label else None
     scores = {
-        side: score_cases(said[cases["split"] == side], cases[cases["split"] == side], classes, thresholds, settings)
+        side: score_cases(said[cases["split"] == side], cases[cases["split"] == side], decider, settings)
         for side in ("val", "test")
     }
-    table = prediction_table(cases, said, decide(said, thresholds), classes).assign(split=cases["split"])
+    table = decider.table(cases, said).assign(split=cases["split"])
     table = table[~train | (cases["label"] == "")]
     about = {"method": "label_spreading", "classes": classes, "counts": cohort.counts(), "leaky": cohort.leaky}
     with locked(folder):

@@ -23,8 +23,8 @@ from filelock import FileLock
 
 from monai_dtsc.cache_folder import cache_root
 from monai_dtsc.data.case_facts import CaseFacts, facts_of
+from monai_dtsc.data.near_copies import thumbnail
 from monai_dtsc.data.parallel import decoding_chunk, parallel_map
-from monai_dtsc.data.splits.near_copies import thumbnail
 from monai_dtsc.errors import InputError, RunError
 from monai_dtsc.io.readers import partner_of
 from monai_dtsc.io.scan import Scan, Source

@@ -11,7 +11,7 @@ import pandas as pd
 from monai_dtsc.data.cache import Cache
 from monai_dtsc.data.discover.files import find_cases, list_files
 from monai_dtsc.data.discover.modalities import check_kinds, stack_sequences
-from monai_dtsc.data.discover.patients import named_patients, real_ids
+from monai_dtsc.data.discover.patients import ID_COLUMNS, named_patients, real_ids
 from monai_dtsc.data.discover.selection import Selection, without_twins
 from monai_dtsc.data.labels.columns import LabelTable, no_key
 from monai_dtsc.data.labels.folders import from_folders, from_names, refuse_sides_as_classes
@@ -19,15 +19,14 @@ from monai_dtsc.data.labels.joining import join
 from monai_dtsc.data.labels.layouts import from_medmnist
 from monai_dtsc.data.labels.sources import choose_tables, keep_label_tables, missing_rows, nothing_matches, read_tables
 from monai_dtsc.data.labels.spelling import Spelling
-from monai_dtsc.data.labels.tables import TABLE_ENDINGS
 from monai_dtsc.data.labels.values import case_columns, case_labels
 from monai_dtsc.data.settings import ReadSettings
 from monai_dtsc.data.splits.likely_patients import likely_patients
+from monai_dtsc.data.tables import TABLE_ENDINGS
 from monai_dtsc.errors import InputError, option, some, unknown
 from monai_dtsc.tasks import MultiClass, MultiLabel, Task
 
 log = logging.getLogger(__name__)
-ID_COLUMNS = ("listed", "named", "tagged")  # a patient's id in the table, in the file's name, and in its DICOM header
 
 
 @dataclass
@@ -89,7 +88,7 @@ def _check_renamed(settings: ReadSettings, labels: Iterable[str], multi_label: b
 
 def _from_own_labels(catalog: Catalog, settings: ReadSettings, known: Sequence[str]) -> Catalog:
     """The catalog of cases that come with their labels, from folders or from an archive."""
-    cases, multi_label = catalog.cases, catalog.task.multi_label
+    cases, multi_label = catalog.cases, not catalog.task.exclusive
     cases = cases.assign(kept=Selection(settings).keeps_cases(cases, []))
     written = cases["label"].str.replace(settings.label_separator, "|", regex=False) if multi_label else cases["label"]
     if not known:
@@ -176,13 +175,13 @@ def _labeled_cases(settings: ReadSettings, cache: Cache | None, known: Sequence[
 
 def read_more_labels(file: Path, catalog: Catalog, cases: pd.DataFrame, classes: Sequence[str]) -> pd.Series:
     """The labels that a table gives to some of `cases`, spelled like `classes`."""
-    settings = ReadSettings(multi_label=catalog.task.multi_label)
+    settings = ReadSettings(multi_label=not catalog.task.exclusive)
     joined = join(read_tables([file], settings, classes)[:1], cases, catalog.root)
     if not joined[0].table.label_columns:
         raise InputError(f"more_labels: {file} has no label column. Correct it.")
     if missing := missing_rows(joined, cases, Selection(settings)):
         raise InputError(f"more_labels: {' '.join(missing[0])}. Correct it.")
-    return case_labels(joined, cases, catalog.task.multi_label, settings, classes)[0]["label"]
+    return case_labels(joined, cases, not catalog.task.exclusive, settings, classes)[0]["label"]
 
 
 def read_catalog(settings: ReadSettings, cache: Cache | None = None, known: Sequence[str] = ()) -> Catalog:

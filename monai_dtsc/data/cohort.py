@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from monai_dtsc.data.cache import Cache, digest
+from monai_dtsc.data.cache import Cache
 from monai_dtsc.data.catalog import Catalog, read_catalog, read_more_labels
 from monai_dtsc.data.loaders import CaseDataset
 from monai_dtsc.data.settings import DataSettings
-from monai_dtsc.data.splits.groups import add_groups
+from monai_dtsc.data.splits.groups import add_groups, stored_groups
+from monai_dtsc.data.splits.roles import assign_roles
+from monai_dtsc.data.splits.seen import Seen, cached_sketches, checksum
 from monai_dtsc.data.splits.split import split_cases
 from monai_dtsc.data.survey import survey_and_decode
 from monai_dtsc.errors import InputError, option, some
@@ -33,10 +35,12 @@ class Cohort:
     preprocess: Preprocess
     origin: str
     leaky: bool
+    seen: Seen  # by the weights that the run starts from
 
     @property
-    def multi_label(self) -> bool:
-        return self.task.multi_label
+    def cross_folds(self) -> int:
+        """How many folds the run cross-fits; 0 for a plain split."""
+        return int(self.cases["cross_fold"].max()) + 1
 
     @property
     def verified(self) -> bool:
@@ -80,8 +84,11 @@ class Cohort:
     def table(self) -> pd.DataFrame:
         """What split.csv holds. The checksum covers a case's pixels and its label."""
         cases = self.cases.assign(labeled=self.cases["label"] != "", group=self.cases["group"].astype(str))
-        cases["checksum"] = [digest(*pair)[:12] for pair in zip(cases["content"], cases["label"], strict=True)]
-        columns = ["image", "patient", "split", "labeled", "group", "note", "checksum"]
+        cases["checksum"] = [checksum(*pair) for pair in zip(cases["content"], cases["label"], strict=True)]
+        roles = {"fold " + str(fold): cases["cross_fold"] == fold for fold in range(self.cross_folds)}
+        roles |= {"choosing": cases["chooses"], "calibrating": cases["calibrates"]}
+        cases["held_out_for"] = np.select(list(roles.values()), list(roles), "")
+        columns = ["image", "patient", "split", "labeled", "held_out_for", "group", "note", "checksum"]
         table = pd.concat([cases[columns], self.left_out.assign(split="unused", labeled=False)]).fillna("")
         return table.assign(leaky=True) if self.leaky else table
 
@@ -90,7 +97,7 @@ class Cohort:
         notes = pd.concat(
             [self.cases["note"], self.left_out["note"].str.partition(":")[0] if len(self.left_out) else None]
         )
-        findings = self.by_finding().itertuples() if self.multi_label else ()
+        findings = () if self.task.exclusive else self.by_finding().itertuples()
         shapes = self.cases["shape"].value_counts()
         return "\n".join(
             [
@@ -109,9 +116,19 @@ class Cohort:
         )
 
     def warnings(self) -> list[str]:
-        leaky = "LEAKY: the split shares patients or images between its sides, so the scores are too high."
-        unverified = "Patient separation is unverified: some cases have no patient id, and were grouped by likeness."
-        return [leaky] * self.leaky + [unverified] * (not self.verified)
+        notes = []
+        if self.leaky:
+            notes.append("LEAKY: the split shares patients or images between its sides, so the scores are too high.")
+        if not self.verified:
+            notes.append(
+                "Patient separation is unverified: some cases have no patient id, and were grouped by likeness."
+            )
+        if not self.seen.complete:
+            notes.append(
+                "The starting weights do not record the cases that they have seen, so it is not known whether held-out "
+                "cases are among them. If they are, the scores are too high."
+            )
+        return notes
 
 
 def _refuse_problems(problems: list[tuple[str, str]], can_skip: bool) -> None:
@@ -153,17 +170,17 @@ def _check_classes(catalog: Catalog, labels: pd.Series, settings: DataSettings) 
             f"{start} for {len(labels)} cases. Put the images in a folder for each class, or add a labels.csv with the "
             "columns image and label."
         )
-    if not task.multi_label and _are_measurements(found) and not settings.many_classes:
+    if task.exclusive and _are_measurements(found) and not settings.many_classes:
         raise InputError(
             f"{start}, which look like measurements. Regression is not supported: write ranges in the table, or name "
             "another column in label_column. If each number is a class, give --many_classes true."
         )
-    if len(found) > max(20, len(labeled) if task.multi_label else len(labeled) / 2) and not settings.many_classes:
+    if len(found) > max(20, len(labeled) if not task.exclusive else len(labeled) / 2) and not settings.many_classes:
         raise InputError(
             f"{start} for {len(labels)} cases. Put the images in a folder for each class, or add a labels.csv with the "
             "columns image and label. If these are the classes, give --many_classes true."
         )
-    if task.multi_label and not (task.encode(labeled, found) == 0).any():
+    if not task.exclusive and not (task.encode(labeled, found) == 0).any():
         raise InputError(
             f"In {catalog.origin}, no case is without any of the findings ({some(found)}). Label some that are. "
             "If an empty cell means that a finding is absent, give --blank absent."
@@ -187,8 +204,11 @@ def _add_labels(cases: pd.DataFrame, file: str, catalog: Catalog, classes: list[
     cases.loc[given, "label"] = labels[given]
 
 
-def load_cohort(settings: DataSettings, image_size: Callable[[int], int | Sequence[int]]) -> Cohort:
-    """`image_size` gives the input's size for 2 or 3 spatial dimensions."""
+def load_cohort(
+    settings: DataSettings, image_size: Callable[[int], int | Sequence[int]], seen: Seen | None = None
+) -> Cohort:
+    """`image_size` gives the input's size for 2 or 3 spatial dimensions. Cases that are `seen` are never held out."""
+    seen = seen or Seen()
     place = settings.dataset_dir or str(Path(settings.labels[0]).parent)
     cache = Cache(settings.cache_dir, place)
     catalog = read_catalog(settings, cache)
@@ -206,14 +226,22 @@ def load_cohort(settings: DataSettings, image_size: Callable[[int], int | Sequen
 
     cases = add_groups(cases[~bad].reset_index(drop=True), cache)
     classes = catalog.task.classes_in(cases["label"])
-    cases, leaky = split_cases(cases, settings, catalog.task)
+    if settings.groups_from:
+        cases["group"] = stored_groups(cases, Path(settings.groups_from))
+    cases["seen"] = seen.among(cases, cached_sketches(cases)) if seen.checksums else False
+    if cases["seen"].any():
+        log.info(
+            f"The starting weights have seen {cases['seen'].sum()} of the cases or their patients. None is held out."
+        )
+    cases, leaky, cross_fit = split_cases(cases, settings, catalog.task)
     for file in settings.more_labels:
         _add_labels(cases, file, catalog, classes)
+    cases = assign_roles(cases, settings, catalog.task, cross_fit)
     unused = pd.DataFrame(left_out, columns=["image", "note"], dtype=object)
-    cohort = Cohort(cases, unused, classes, catalog.task, preprocess, catalog.origin, leaky)
+    cohort = Cohort(cases, unused, classes, catalog.task, preprocess, catalog.origin, leaky, seen)
     taught = catalog.task.classes_in(cohort.side("train", True)["label"])
     untaught = sorted(set(classes) - set(taught))
-    if len(taught) < catalog.task.min_classes or (untaught and not catalog.task.separator and settings.fold is None):
+    if len(taught) < catalog.task.min_classes or (untaught and catalog.task.exclusive and settings.fold is None):
         ways = ["Correct the labels"]
         if (catalog.cases["split"] != "").any() and not settings.resplit:
             ways.append("split afresh with --resplit true")

@@ -11,7 +11,7 @@ from PIL import Image
 from scipy.ndimage import zoom
 
 from monai_dtsc.cache_folder import cache_root
-from monai_dtsc.data.labels.tables import write_table
+from monai_dtsc.data.tables import write_table
 
 PATIENTS, LABELED = 600, 300
 CLASSES = {

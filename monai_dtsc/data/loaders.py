@@ -1,6 +1,7 @@
 """Batches from the cache. Which cases a batch holds is a function of the seed and the step alone."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import count
 from typing import Any
@@ -14,10 +15,12 @@ from monai_dtsc import ranks
 from monai_dtsc.data.cache import read_cached
 from monai_dtsc.errors import InputError
 from monai_dtsc.seeds import derive_seed
+from monai_dtsc.transforms.dictionary import after_reading, transform_cases
 from monai_dtsc.transforms.layout import SPACING_KEY
 from monai_dtsc.transforms.preprocess import to_unit
 
 RESIDENT_SHARE = 0.15  # of a GPU's free memory, for each dataset
+BATCH_VALUES = 2**20  # on a CPU, batches that stay in its cache are the fastest
 
 
 class CaseDataset(Dataset):
@@ -34,6 +37,7 @@ class CaseDataset(Dataset):
         spacing: Sequence[float] | None = None,
     ) -> None:
         self.segments, self.slots, self.labels, self.spacing = segments, slots, labels, spacing
+        self.transform: Callable[..., Any] | None = None  # see with_transform
         self.gpu: torch.device | None = None  # where a StepLoader may keep its pixels
 
     def __len__(self) -> int:
@@ -43,7 +47,7 @@ class CaseDataset(Dataset):
         return torch.from_numpy(read_cached(self.segments[rows], self.slots[rows]))
 
     def _batch(self, rows: Any, stored: Tensor) -> dict[str, Tensor]:
-        batch = {"image": to_unit(stored), "index": torch.tensor(rows)}
+        batch = {"image": transform_cases(self.transform, to_unit(stored)), "index": torch.tensor(rows)}
         if self.spacing is not None:
             batch[SPACING_KEY] = torch.tensor(self.spacing).repeat(len(rows), 1)
         return batch if self.labels is None else batch | {"label": self.labels[batch["index"]]}
@@ -67,6 +71,41 @@ class CaseDataset(Dataset):
 
     def in_order(self, batch_size: int) -> list[range]:
         return [range(start, min(start + batch_size, len(self))) for start in range(0, len(self), batch_size)]
+
+
+def with_transform(data: CaseDataset, transform: Callable[..., Any] | None) -> CaseDataset:
+    """The same cases, passed through a MONAI dictionary transform. Its `ReadCased` is served from the cache."""
+    changed = copy.copy(data)
+    changed.transform = after_reading(transform)
+    return changed
+
+
+def batch_size_for(shape: Iterable[int], device: torch.device) -> int:
+    """For predicting on cases of this shape."""
+    return int(np.clip(BATCH_VALUES * (1 if device.type == "cpu" else 16) // np.prod(list(shape)), 1, 64))
+
+
+class OrderedLoader:
+    """Yields each case once, in order.
+
+    Args:
+        dataset: the cases.
+        device: where they will be predicted on, which sets the size of a batch.
+        shared: whether each rank takes only its own share of the cases. With more ranks than cases, each takes all.
+    """
+
+    def __init__(self, dataset: CaseDataset, device: torch.device, shared: bool = True) -> None:
+        self.dataset, rows = dataset, np.arange(len(dataset))
+        if shared and len(dataset) >= ranks.world_size():
+            rows = np.array_split(rows, ranks.world_size())[ranks.rank()]
+        size = batch_size_for(dataset[0]["image"].shape[1:], device) if len(dataset) else 1
+        self._batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        return (self.dataset[rows] for rows in self._batches)
 
 
 @lru_cache(maxsize=1024)

@@ -121,8 +121,11 @@ class DataSettings(ReadSettings):
     resplit: bool = False
     val_as_test: bool = False
     allow_leaks: bool = False
-    val_size: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    test_size: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    cross_fit: bool | None = None
+    val_size: Annotated[float, Field(ge=0, lt=1)] | None = None
+    test_size: Annotated[float, Field(ge=0, lt=1)] | None = None
+    halve_val: bool = True
+    groups_from: Location | None = None
     min_val_cases: Annotated[int, Field(ge=0)] = 0
     split_seed: Annotated[int, Field(ge=0)] = 0
     seed: Annotated[int, Field(ge=0)] = 0

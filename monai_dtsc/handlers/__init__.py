@@ -5,6 +5,7 @@ from monai_dtsc.handlers.heads import HeadsHandler
 from monai_dtsc.handlers.method import SemiSupervisedHandler
 from monai_dtsc.handlers.method_bases import WithStrongViews, WithTeacher
 from monai_dtsc.handlers.queues import MemoryBankHandler, QueueHandler, ReferencePoolHandler
+from monai_dtsc.handlers.resume import ResumeHandler
 from monai_dtsc.handlers.running_statistics import RunningMean, Values
 from monai_dtsc.handlers.step import Step
 from monai_dtsc.handlers.teacher import EMATeacherHandler
@@ -16,6 +17,7 @@ __all__ = [
     "MemoryBankHandler",
     "QueueHandler",
     "ReferencePoolHandler",
+    "ResumeHandler",
     "RunningMean",
     "SemiSupervisedHandler",
     "Step",

@@ -1,6 +1,6 @@
 """The wiring between a semi-supervised method and an unmodified `SupervisedTrainer`."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, Any, ClassVar, Protocol, get_args, get_origin
@@ -64,6 +64,8 @@ class SemiSupervisedHandler(StatefulHandler):
 
     Attributes:
         tasks: the kinds of task that the method takes. `takes_findings = False` is short for `(MultiClass,)`.
+        takes_committee: whether it learns from the fold networks of a cross-fitted run. Those are then trained on
+            the labels alone; otherwise they are trained with this method.
         terms: the latest step's loss terms, by name.
         rows_trained: how many cases the student has trained on so far, on this rank. A case counts once in each
             step that draws it, however many views it gets.
@@ -105,6 +107,7 @@ class SemiSupervisedHandler(StatefulHandler):
         self.terms: dict[str, Tensor] = {}
         self.companions: dict[str, Companion] = {}
         self.rows_trained = 0
+        self.takes_committee = False
         self._built = False
         self._tap: FeatureTap | None = None
         self._unlabeled: Iterator[Any] | None = None
@@ -141,6 +144,9 @@ class SemiSupervisedHandler(StatefulHandler):
         owners: list[Companion | SemiSupervisedHandler] = [*self.companions.values(), self]
         return {name: network for owner in owners for name, network in owner.networks().items()}
 
+    def learn_from(self, committee: Sequence[nn.Module]) -> None:
+        """Take the fold networks of a cross-fitted run, before the first step. Called only if `takes_committee`."""
+
     def rehearse(self) -> int:
         """Make this copy's first few steps typical, to time them. Returns how many more cases a run would score."""
         return 0
@@ -151,7 +157,7 @@ class SemiSupervisedHandler(StatefulHandler):
             raise InputError(
                 f"{type(self).__name__} cannot train a {given} task, only {' or '.join(taken)}. Choose another method."
             )
-        self.task, self.multi_label = task, task.multi_label
+        self.task, self.multi_label = task, isinstance(task, MultiLabel)
 
     def _settle_task(self, step: Step) -> None:
         """Refuse what no method can train, and tell the task from the loss and the labels unless it was given."""

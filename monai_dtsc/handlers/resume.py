@@ -5,7 +5,7 @@ import random
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ import torch
 from ignite.engine import Engine, Events
 
 from monai_dtsc import ranks
-from monai_dtsc.errors import InputError, RunError
+from monai_dtsc.errors import RunError
 from monai_dtsc.seeds import derive_seed
-from monai_dtsc.storage import FORMAT, atomic, check_format
+from monai_dtsc.storage import FORMAT, atomic
 
 log = logging.getLogger(__name__)
 POLL_STEPS = 5  # how often the ranks ask each other whether to save or stop
@@ -32,17 +32,18 @@ def seed_everything(seed: int) -> None:
 
 
 class ResumeHandler:
-    """Saves `pieces` on a timer, and on SIGTERM or Ctrl-C. Global random state is set from the seed and the step.
+    """Saves a checkpoint on a timer, and on SIGTERM or Ctrl-C. Global random state is set from the seed and the step.
 
     Args:
         path: the checkpoint file.
-        pieces: by name, each with a `state_dict`. One is "network".
-        seed: of the run.
+        stage: the name of the stage that is being trained. A checkpoint of another stage is passed over.
+        seed: of that stage.
         minutes: between checkpoints.
     """
 
-    def __init__(self, path: Path, pieces: Mapping[str, Any], seed: int, minutes: float) -> None:
-        self.path, self.pieces, self.seed, self.minutes = path, pieces, seed, minutes
+    def __init__(self, path: Path, stage: str, seed: int, minutes: float) -> None:
+        self.path, self.stage, self.seed, self.minutes = Path(path), stage, seed, minutes
+        self.pieces: Mapping[str, Any] = {}
         self._signal = 0
         self._scaler: dict[str, Any] | None = None
         self._saved_at, self._saved_step = time.monotonic(), 0
@@ -51,15 +52,18 @@ class ResumeHandler:
         engine.add_event_handler(Events.STARTED, self._restore_scaler)
         engine.add_event_handler(Events.GET_BATCH_STARTED, self._between_steps)
 
-    def restore(self, engine: Any) -> None:
-        """Call before `run`. Does nothing if there is no checkpoint."""
-        if self.path.exists():
-            try:
-                state = torch.load(self.path, "cpu", weights_only=True)
-            except Exception as error:
-                raise InputError(f"{self.path} is damaged. Restore it, or delete it to start again.") from error
+    def restore(self, engine: Any, pieces: Mapping[str, Any], read: Callable[[Path], dict[str, Any]]) -> None:
+        """Call before `run`, to go on from the checkpoint if there is one.
+
+        Args:
+            engine: the trainer.
+            pieces: what to restore and save, by name. Each has a `state_dict`, and one is "network".
+            read: loads a checkpoint file.
+        """
+        self.pieces, self._saved_at = pieces, time.monotonic()
+        if self.path.exists() and (state := read(self.path))["stage"] == self.stage:
             for name, piece in self.pieces.items():
-                piece.load_state_dict(check_format(state, self.path)["pieces"][name])
+                piece.load_state_dict(state["pieces"][name])
             self._scaler, self._saved_step = state["scaler"], state["step"]
             engine.state.iteration, engine.state.epoch = state["step"], state["step"] // engine.state.epoch_length
             log.info(f"Resuming after step {state['step']}.")
@@ -77,6 +81,7 @@ class ResumeHandler:
         pieces = {name: piece.state_dict() for name, piece in self.pieces.items()}
         state = {
             "format": FORMAT,
+            "stage": self.stage,
             "step": step,
             "pieces": pieces,
             "scaler": engine.scaler and engine.scaler.state_dict(),
@@ -104,6 +109,12 @@ class ResumeHandler:
                 log.warning(f"Stopped after step {step}. Run the same command again to go on.")
                 raise SystemExit(128 + stop)
         seed_everything(derive_seed(self.seed, "step", step, ranks.rank()))
+
+    def stop_if_asked(self) -> None:
+        """Call after a stage whose result is stored, since a signal in its last step would otherwise be lost."""
+        if stop := max(ranks.gather_objects(self._signal)):
+            log.warning(f"Stopped after {self.stage}. Run the same command again to go on.")
+            raise SystemExit(128 + stop)
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:

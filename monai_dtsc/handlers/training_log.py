@@ -1,6 +1,7 @@
 """The progress bar, the loss terms in the log and in TensorBoard, and the guard against a loss that is not finite."""
 
 import logging
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,11 @@ DEVICE_STEPS = 20  # reading a loss waits for the device, so they are read in ba
 class TrainingLogHandler:
     """Keeps `history`, about 200 means of each loss term, and `seconds`, the time spent in training steps."""
 
-    def __init__(self, method: SemiSupervisedHandler, folder: Path) -> None:
-        self.method, self.folder = method, folder
+    def __init__(self, method: SemiSupervisedHandler, folder: Path, title: str = "Training") -> None:
+        self.method, self.folder, self.title = method, folder, title
         self.history: list[dict[str, float]] = []
         self.seconds = 0.0
+        self.uncounted_seconds = 0.0  # of steps whose rows the method did not count
         self._window: dict[str, list[float]] = {}
         self._unread: list[tuple[int, dict[str, Tensor]]] = []
         self._board: Any = None
@@ -40,7 +42,7 @@ class TrainingLogHandler:
 
         self._total, done = total_steps(engine), engine.state.iteration
         self._bar = tqdm(
-            desc="Training",
+            desc=self.title,
             total=self._total,
             initial=done,
             unit="step",
@@ -49,7 +51,7 @@ class TrainingLogHandler:
             leave=False,
         )
         if ranks.rank() == 0:
-            self._board = SummaryWriter(self.folder / "tensorboard", purge_step=done + 1)
+            self._board = SummaryWriter(self.folder, purge_step=done + 1)
 
     def _begin(self) -> None:
         self._began = time.perf_counter()
@@ -72,7 +74,7 @@ class TrainingLogHandler:
         values = iter(stacked.tolist())
         for step, terms in unread:
             for name, value in zip(terms, values, strict=False):
-                if value - value != 0:
+                if not math.isfinite(value):
                     raise RunError(
                         f"The loss term '{name}' is {value} at step {step}. The last checkpoint is kept. "
                         "Start a run in another output_dir with a lower learning_rate, or with --amp false."
@@ -102,7 +104,13 @@ class TrainingLogHandler:
 
     def state_dict(self) -> dict[str, Any]:
         self.read()
-        return {"history": self.history, "window": self._window, "seconds": self.seconds}
+        return {
+            "history": self.history,
+            "window": self._window,
+            "seconds": self.seconds,
+            "uncounted_seconds": self.uncounted_seconds,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.history, self._window, self.seconds = state["history"], state["window"], state["seconds"]
+        self.uncounted_seconds = state["uncounted_seconds"]

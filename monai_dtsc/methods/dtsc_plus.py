@@ -1,10 +1,11 @@
 """Our recipe on top of DT-SC's teacher, AL-c and RL-c. docs/methods.md gives the reason for each change."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from pydantic import NonNegativeInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from monai_dtsc import ranks
 from monai_dtsc.arguments import Count, Share, Weight
@@ -20,7 +21,8 @@ class DTSCPlusHandler(WithTeacher):
     opinion of each unlabelled row, and DT-SC's two terms from its teacher.
 
     Args:
-        colleagues: copies of the network, each with its own head and views.
+        colleagues: copies of the network, each with its own head and views. Where the run has cross-fitted, the fold
+            networks take their place, and this many of them are asked in each step, in turn.
         warm_up: the share of the run in which they learn. The student is then just the supervised baseline.
         weight: of the joint opinion.
         lambda_a: the weight of AL-c.
@@ -39,6 +41,17 @@ class DTSCPlusHandler(WithTeacher):
         self.pool = self.keep("pool", ReferencePoolHandler(self.pool_size))
         self.others = self.keep("others", HeadsHandler())
         self.names = [f"colleague{number + 1}" for number in range(self.colleagues)]
+        self.takes_committee = self.colleagues > 0
+        self.committee: Sequence[nn.Module] = ()
+
+    def learn_from(self, committee: Sequence[nn.Module]) -> None:
+        self.committee, self.names = committee, []
+
+    def _asked(self, step: Step) -> list[nn.Module]:
+        if not self.committee:
+            return [self.others[name] for name in self.names]
+        first = step.engine.state.iteration * self.colleagues
+        return [self.committee[(first + turn) % len(self.committee)] for turn in range(self.colleagues)]
 
     def build(self, step: Step) -> None:
         if self.names:
@@ -66,7 +79,7 @@ class DTSCPlusHandler(WithTeacher):
         logits, features = (rows[step.labeled :] for rows in step.student)
         teacher, view = self.teach(step, step.unlabeled_view(1)), step.student_view[step.labeled :]
         with torch.no_grad():
-            outputs = [teacher, *(step.run(self.others[name], view, track=False) for name in self.names)]
+            outputs = [teacher, *(step.run(other, view, track=False) for other in self._asked(step))]
         opinion = sharpened_mean(torch.stack([self.task.choices(output.logits) for output in outputs]), 1)
         # Uncentred, a network could lower both feature terms by moving all cases the same way.
         centre = ranks.gather_rows(teacher.features).mean(dim=0)

@@ -44,7 +44,7 @@ class ClassWeighted(LateTeacher):
     def row_errors(self, step: Step, student: Tensor, teacher: Tensor) -> Tensor:
         """From logits. Call it once a step."""
         errors = (self.task.probabilities(student) - self.task.probabilities(teacher)).square()
-        if not self.task.multi_label:
+        if self.task.exclusive:
             errors = errors / self.shares.update(self.task.targets(step.labels, student.shape[1])[0])
         return errors.sum(dim=1)
 

@@ -37,7 +37,7 @@ class VATHandler(SemiSupervisedHandler):
 
     def adversarial_change(self, step: Step, clean: Tensor) -> Tensor:
         view = step.student_view
-        length = (self.epsilon or (2.0 if self.task.multi_label else 6.0)) * spread(view)
+        length = (self.epsilon or (6.0 if self.task.exclusive else 2.0)) * spread(view)
         start = _unit(Draws(step.seed_for("vat"), view).normal(*view.shape[1:]))
         slope = step.slope(
             step.network, view + PROBE * length * start, lambda logits: kl_divergence(clean, self.task.choices(logits))

@@ -1,45 +1,41 @@
-"""What is fitted on validation data after training: a temperature, a conformal level, and thresholds."""
+"""What held-out scores say about the scores of new cases."""
 
 import math
+from typing import Self
 
 import numpy as np
-import torch
-from scipy.optimize import minimize_scalar
-from sklearn.metrics import roc_curve
-from torch import Tensor
+from pydantic import BaseModel
+from scipy import stats
 
-MIN_PATIENTS = 30
-MIN_POSITIVES = 3
+MAX_VALUES = 400
 
 
-def fit_temperature(logits: Tensor, marks: np.ndarray, task: torch.nn.Module) -> float:
-    """Bounded, since a validation set without a mistake would drive it to zero."""
-    labels = torch.tensor(marks)
-    bounds = (math.log(0.5), math.log(20))
-    return math.exp(minimize_scalar(lambda log: float(task(logits / math.exp(log), labels)), bounds=bounds).x)
+def patients_needed(rate: float) -> int:
+    """How many patients it takes to place a cut that the share `rate` of new cases reaches."""
+    return math.ceil(round(rate / (1 - rate), 9))
 
 
-def conformal_level(probabilities: np.ndarray, marks: np.ndarray, coverage: float) -> float:
-    """The classes with at least this probability include the true one for `coverage` of cases like these."""
-    given = np.where(marks == 1, probabilities, np.inf).min(axis=1)  # with findings, the least likely true one
-    given = np.sort(given[np.isfinite(given)])
-    place = math.floor(round((len(given) + 1) * (1 - coverage), 9))
-    return float(given[place - 1]) if place else 0.0
+class ScoreSample(BaseModel):
+    """The scores of some held-out cases: sorted, thinned to at most MAX_VALUES, and without any name."""
 
+    values: list[float]
+    patients: int
 
-def conformal_sets(probabilities: np.ndarray, level: float) -> np.ndarray:
-    """Where no class reaches the level, the two likeliest are kept: such a case is uncertain too."""
-    sets = probabilities >= level
-    return np.where(sets.any(axis=1, keepdims=True), sets, probabilities >= np.sort(probabilities, axis=1)[:, [-2]])
+    @classmethod
+    def of(cls, scores: np.ndarray, patients: np.ndarray) -> Self:
+        stride = max(1, math.ceil(len(scores) / MAX_VALUES))
+        values = np.sort(scores)[stride - 1 :: stride]
+        return cls(values=values.tolist(), patients=min(len(set(patients)), len(values)))
 
+    def conformal_cut(self, rate: float) -> float:
+        """A score that the share `rate` of new cases reaches, whatever their distribution. -inf if patients are few."""
+        missed = math.floor(round((self.patients + 1) * (1 - rate), 9))  # cases of one patient count as one
+        rank = missed * (len(self.values) + 1) // (self.patients + 1)
+        return self.values[rank - 1] if rank else -math.inf
 
-def fit_thresholds(probabilities: np.ndarray, marks: np.ndarray) -> list[float]:
-    """For each finding, where sensitivity plus specificity is highest. 0.5 if it has too few cases."""
-    thresholds = []
-    for scores, mark in zip(probabilities.T, marks.T, strict=True):
-        if min((mark == 1).sum(), (mark == 0).sum()) < MIN_POSITIVES:
-            thresholds.append(0.5)
-            continue
-        alarms, hits, cuts = roc_curve(mark[mark >= 0], scores[mark >= 0])
-        thresholds.append(float(cuts[1:][np.argmax((hits - alarms)[1:])]))
-    return thresholds
+    def cut(self, rate: float) -> float:
+        """As `conformal_cut`. With too few patients for that, the bound that holds if the scores are normal."""
+        if self.patients >= patients_needed(rate) or self.patients < 2:
+            return self.conformal_cut(rate)
+        reach = stats.t.ppf(rate, self.patients - 1) * math.sqrt(1 + 1 / self.patients)
+        return min(self.values[0], float(np.mean(self.values) - reach * np.std(self.values, ddof=1)))

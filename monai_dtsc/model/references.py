@@ -23,6 +23,8 @@ def flat_view(case: Tensor, depth: int | None = None) -> Tensor:
 
 def preview(case: Tensor) -> Tensor:
     """Small, and in 8 bits."""
+    if case.min() < 0 or case.max() > 1:  # after a user's own normalisation
+        case = (case - case.min()) / (case.max() - case.min())
     small = F.interpolate(flat_view(case)[None], (PREVIEW, PREVIEW), mode="bilinear", antialias=True)[0]
     return (255 * small.clamp(0, 1)).round().byte()
 

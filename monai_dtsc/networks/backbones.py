@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from monai_dtsc.errors import InputError, unknown
 from monai_dtsc.networks.weights import State, build_from_file
-from monai_dtsc.networks.weights import read_weights as read_weights
 
 CVT_REPOSITORY = "microsoft/cvt-13"
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

@@ -68,13 +68,26 @@ def roc(probabilities: np.ndarray, marks: np.ndarray, classes: Sequence[str]) ->
     return lines(curves, "1 - specificity", "sensitivity", diagonal=True)
 
 
-def reliability(probabilities: np.ndarray, marks: np.ndarray, multi_label: bool) -> str:
-    counted = marks >= 0 if multi_label else probabilities == probabilities.max(axis=1, keepdims=True)
+def reliability(probabilities: np.ndarray, marks: np.ndarray, exclusive: bool) -> str:
+    counted = probabilities == probabilities.max(axis=1, keepdims=True) if exclusive else marks >= 0
     bins = int(np.clip(counted.sum() // 20, 2, 10))
     right, stated = calibration_curve(
         marks[counted], probabilities[counted], pos_label=1, n_bins=bins, strategy="quantile"
     )
     return lines({"the model": (stated, right)}, "stated probability", "share that was right", "o", diagonal=True)
+
+
+def review(curve: Sequence[Sequence[float]], flagged: float, errors_left: int) -> str:
+    """`curve` holds shares reviewed and the errors that they leave."""
+
+    def draw(axes: Axes) -> dict[str, Any]:
+        return {
+            "most doubtful first": axes.plot(*np.array(curve).T)[0],
+            "at random": axes.plot([0, 1], [curve[0][1], 0], ":", color="grey")[0],
+            "the uncertain flag": axes.plot(flagged, errors_left, "o")[0],
+        }
+
+    return chart(draw, "share of the cases reviewed", "wrong predictions left")
 
 
 def similarity(cosines: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> str:

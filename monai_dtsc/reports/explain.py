@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from monai_dtsc.model.forward import batch_size_for
+from monai_dtsc.data.loaders import batch_size_for
 from monai_dtsc.model.references import References, flat_view, preview
 from monai_dtsc.model.trained import Model
 from monai_dtsc.networks import FeatureTap, Output
@@ -26,11 +26,15 @@ def _overlay(case: Tensor, heat: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def explain(model: Model, references: References | None, case: Tensor, image: str, label: str) -> dict[str, Any]:
-    """Make one card of a page. A volume is shown at the slice with the most evidence."""
+def explain(
+    model: Model, references: References | None, case: Tensor, image: str, label: str, probabilities: np.ndarray
+) -> dict[str, Any]:
+    """Make one card of a page. A volume is shown at the slice with the most evidence.
+
+    `probabilities` are those that were reported for the case, which may be out of fold or at another prevalence.
+    """
     with FeatureTap(model.network, model.description.feature_layer) as tap:
         output = Output(*(part.cpu() for part in tap.read(model.network(case[None].to(model.device)))))
-    probabilities = model.probabilities(output.logits)[0]
     likeliest = probabilities.argmax()
 
     def predict(batch: Tensor) -> np.ndarray:
@@ -68,8 +72,9 @@ def explain(model: Model, references: References | None, case: Tensor, image: st
 
 def write_explanations(path: Path, model: Model, dataset: Any, table: pd.DataFrame) -> None:
     references = References.load(model.folder)
+    columns = [f"p_{name}" for name in model.description.classes]
     cards = [
-        explain(model, references, dataset[index]["image"], row["image"], row["label"])
+        explain(model, references, dataset[index]["image"], row["image"], row["label"], row[columns].to_numpy(float))
         for index, row in table.iterrows()
     ]
     write_page(path, "explanations.html", cards=cards, has_references=references is not None, about=model.description)

@@ -12,7 +12,9 @@ from PIL import Image
 
 from monai_dtsc.errors import InputError
 from monai_dtsc.model.files import read_record
-from monai_dtsc.storage import read_versioned, write_text
+from monai_dtsc.model.migrations import read_report
+from monai_dtsc.model.wording import highlighted_classes, labels_read, with_interval
+from monai_dtsc.storage import write_text
 
 if TYPE_CHECKING:  # `monai-dtsc report` does without torch
     from torch import Tensor
@@ -34,22 +36,20 @@ def markdown_text(text: str) -> str:
     )
 
 
-def with_interval(scores: dict[str, Any], name: str) -> str:
-    if scores[name] is None:
-        return "undefined"
-    interval = scores["intervals"].get(name)
-    return f"{scores[name]:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
-
-
 def learned_from_unlabeled(metrics: dict[str, Any]) -> bool:
-    return metrics["method"] != "supervised" and not metrics.get("labels_alone")
+    return metrics["method"] != "supervised" and not metrics["labels_alone"]
 
 
 def write_page(path: Path, name: str, /, **context: Any) -> None:
     loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
     pages = jinja2.Environment(loader=loader, autoescape=name.endswith(".html"), trim_blocks=True)
     pages.filters["md"] = markdown_text
-    pages.globals.update(with_interval=with_interval, learned_from_unlabeled=learned_from_unlabeled)
+    pages.globals.update(
+        highlighted_classes=highlighted_classes,
+        labels_read=labels_read,
+        with_interval=with_interval,
+        learned_from_unlabeled=learned_from_unlabeled,
+    )
     write_text(path, pages.get_template(name).render(**context))
 
 
@@ -57,4 +57,4 @@ def share_report(run: Path, out: Path) -> None:
     read_record(run)
     if out.exists():
         raise InputError(f"{out} exists, and is never overwritten. Choose a new file.")
-    write_page(out, "report.html", **read_versioned(run / "report.json") | {"private": None})
+    write_page(out, "report.html", **read_report(run) | {"private": None})

@@ -8,12 +8,11 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 
-from monai_dtsc.data import Cohort
+from monai_dtsc.data import Cohort, with_transform
 from monai_dtsc.data.sampling import round_robin
-from monai_dtsc.metrics import decide
 from monai_dtsc.model.references import References
+from monai_dtsc.model.scoring import Scored
 from monai_dtsc.model.trained import Model
-from monai_dtsc.networks import Output
 from monai_dtsc.reports import charts
 from monai_dtsc.reports.explain import explain
 from monai_dtsc.reports.pages import write_page
@@ -28,6 +27,7 @@ PRIVATE_KEYS = {
     "output_dir",
     "cache_dir",
     "weights",
+    "groups_from",
     "include",
     "exclude",
     "patient_pattern",
@@ -44,36 +44,49 @@ def _matrix_cases(labels: np.ndarray) -> np.ndarray:
 
 def _main_labels(cohort: Cohort, cases: pd.DataFrame) -> np.ndarray:
     """For a chart, a case with several findings counts under its first."""
-    labels = cases["label"].str.partition("|")[0] if cohort.multi_label else cases["label"]
-    return labels.to_numpy(str)
+    separator = cohort.task.separator
+    return (cases["label"].str.partition(separator)[0] if separator else cases["label"]).to_numpy(str)
 
 
-def _feature_charts(
-    cohort: Cohort, cases: dict[str, pd.DataFrame], outputs: dict[str, Output], side: str | None
-) -> dict[str, str]:
-    features, labels = F.normalize(outputs["train"].features), _main_labels(cohort, cases["train"])
+def _feature_charts(cohort: Cohort, train: Scored, held_out: Scored | None) -> dict[str, str]:
+    assert train.features is not None
+    features, labels = F.normalize(train.features), _main_labels(cohort, train.cases)
     shown = np.random.default_rng(0).permutation(len(labels))[:DOTS]
     made = {"scatter": charts.scatter(features[shown].numpy(), labels[shown])}
-    if side:
-        held = _main_labels(cohort, cases[side])
+    if held_out is not None and held_out.features is not None:
+        held = _main_labels(cohort, held_out.cases)
         rows, columns = _matrix_cases(held), _matrix_cases(labels[labels != ""])
-        cosines = F.normalize(outputs[side].features[rows]) @ features[torch.from_numpy(labels != "")][columns].T
+        cosines = F.normalize(held_out.features[rows]) @ features[torch.from_numpy(labels != "")][columns].T
         made["similarity"] = charts.similarity(cosines.numpy(), held[rows], labels[labels != ""][columns])
     return made
 
 
+def _labeled_only(scored: Scored) -> Scored:
+    rows = np.flatnonzero(scored.cases["label"] != "")
+    return Scored(
+        scored.cases.iloc[rows], scored.probabilities[rows], None if scored.features is None else scored.features[rows]
+    )
+
+
 def _cards(
-    model: Model, cohort: Cohort, references: References, cases: pd.DataFrame, logits: torch.Tensor, limit: float
+    model: Model, cohort: Cohort, references: References, sides: list[Scored], limit: float
 ) -> list[dict[str, Any]]:
-    """The cases that the model gets wrong most firmly, with less than `limit` of doubt."""
-    probabilities, marks = model.probabilities(logits), cohort.marks(cases)
-    wrong = (decide(probabilities, model.description.thresholds) != marks) & (marks >= 0)
-    wrong &= (marks == 0) | cohort.multi_label  # with one class a case, it is the class said that counts
+    """The cases that are predicted wrongly most firmly, with less than `limit` of probability left for their label."""
+    cases, probabilities = (
+        pd.concat([side.cases for side in sides]),
+        np.concatenate([side.probabilities for side in sides]),
+    )
+    marks = cohort.marks(cases)
+    wrong = (model.decider.decide(probabilities) != marks) & (marks >= 0)
+    if cohort.task.exclusive:
+        wrong &= marks == 0  # it is the class predicted that counts
     belief = np.where(wrong, np.where(marks == 1, probabilities, 1 - probabilities), np.inf).min(axis=1)
     chosen = [place for place in np.argsort(belief)[:CARDS] if belief[place] < limit]
-    dataset = cohort.dataset(cases)
+    images, labels = list(cases["image"]), list(cases["label"])
+    dataset = with_transform(cohort.dataset(cases), model.transform)
     return [
-        explain(model, references, dataset[place]["image"], *cases[["image", "label"]].iloc[place]) for place in chosen
+        explain(model, references, dataset[place]["image"], images[place], labels[place], probabilities[place])
+        for place in chosen
     ]
 
 
@@ -81,39 +94,35 @@ def write_report(
     folder: Path,
     model: Model,
     cohort: Cohort,
-    cases: dict[str, pd.DataFrame],
-    outputs: dict[str, Output],
+    sides: dict[str, Scored],
     references: References,
     metrics: dict[str, Any],
     record: dict[str, Any],
 ) -> None:
-    """`cases` and `outputs` are by side; those of "train" are a sample."""
+    """The cases of `sides["train"]` are a sample."""
     side = next((side for side in ("test", "val") if metrics[side]), None)
     history = record["history"]
     losses = [
         (row["step"], {name: value for name, value in row.items() if name != "step"}) for row in history["losses"]
     ]
     drawn = {"losses": charts.by_step(losses, "weighted loss term")}
-    for name, y in (("auc", "validation AUC"), ("disagreements", "cases decided unlike the student")):
+    for name, y in (
+        ("auc", f"validation {metrics['chosen'].get('metric', 'auc')}"),
+        ("disagreements", "cases decided unlike the student"),
+    ):
         if any(row[name] for row in history["validation"]):
             drawn[name] = charts.by_step([(row["step"], row[name]) for row in history["validation"]], y, "o")
-    mistakes = []
-    if side:
-        labeled = torch.tensor((cases[side]["label"] != "").tolist())
-        cases, outputs = (
-            cases | {side: cases[side][labeled.numpy()]},
-            outputs | {side: Output(*(part[labeled] for part in outputs[side]))},
-        )
-        probabilities, marks = model.probabilities(outputs[side].logits), cohort.marks(cases[side])
-        drawn["roc"] = charts.roc(probabilities, marks, cohort.classes)
-        drawn["reliability"] = charts.reliability(probabilities, marks, cohort.multi_label)
-        mistakes = _cards(model, cohort, references, cases[side], outputs[side].logits, np.inf)
-    drawn |= _feature_charts(cohort, cases, outputs, side)
-    others = [name for name in ("train", "val") if name in outputs and name != side]
-    logits = torch.cat([outputs[name].logits for name in others])
-    settings = {
-        key: value for key, value in record["settings"].items() if key != "presets" and value not in (None, [], {})
-    }
+    mistakes, held_out = [], _labeled_only(sides[side]) if side else None
+    if side and held_out:
+        marks, review = cohort.marks(held_out.cases), metrics[side]["review"]
+        drawn["roc"] = charts.roc(held_out.probabilities, marks, cohort.classes)
+        drawn["reliability"] = charts.reliability(held_out.probabilities, marks, cohort.task.exclusive)
+        drawn["review"] = charts.review(review["curve"], review["share"], review["errors_left"])
+        mistakes = _cards(model, cohort, references, [held_out], np.inf)
+    drawn |= _feature_charts(cohort, sides["train"], held_out)
+    others = [sides[name] for name in ("train", "val") if name in sides and name != side]
+    settings = record["settings"] | record["optimizer"]
+    settings = {key: value for key, value in settings.items() if key != "presets" and value not in (None, [], {})}
     content = {
         "format": FORMAT,
         "metrics": metrics,
@@ -126,9 +135,7 @@ def write_report(
         "private": {
             "settings": {key: value for key, value in settings.items() if key in PRIVATE_KEYS},
             "mistakes": mistakes,
-            "doubtful": _cards(
-                model, cohort, references, pd.concat([cases[name] for name in others]), logits, DOUBTFUL
-            ),
+            "doubtful": _cards(model, cohort, references, others, DOUBTFUL),
         },
     }
     write_json(folder / "report.json", content)

@@ -5,18 +5,24 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.special import expit, logit
 from torch import Tensor
 
-from monai_dtsc.tasks.task import Task
+from monai_dtsc.errors import InputError
+from monai_dtsc.tasks.task import DecisionRule, Task
 
 NO_FINDING = "No Finding"
 UNKNOWN = "?"  # before a finding that was not looked for
+MIN_CASES, MIN_POSITIVES = 20, 3  # held out, to set a finding's threshold by
 
 
 class MultiLabel(Task):
     """As text, a label is its findings joined by "|". In a batch it is a row of 1, 0 and -1 (not known)."""
 
     name = "multi_label"
+    description = "several findings a case"
+    activation = "sigmoid"
+    exclusive = False
     min_classes = 1
     separator = "|"
 
@@ -26,6 +32,9 @@ class MultiLabel(Task):
     def marks_of(self, label: str, classes: Sequence[str]) -> list[int]:
         names = label.split("|")
         return [-1 if not label or UNKNOWN + name in names else int(name in names) for name in classes]
+
+    def label_of(self, names: Sequence[str]) -> str:
+        return "|".join(names) or NO_FINDING
 
     def as_labels(self, marks: np.ndarray) -> Tensor:
         return torch.tensor(marks, dtype=torch.float32)
@@ -47,3 +56,38 @@ class MultiLabel(Task):
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         wanted, known = self.targets(labels, logits.shape[1])
         return F.binary_cross_entropy_with_logits(logits, wanted, known, reduction="sum") / known.sum().clamp(min=1)
+
+    def case_losses(self, logits: Tensor, marks: Tensor) -> Tensor:
+        wanted, known = (part.to(logits) for part in self.targets(marks, logits.shape[1]))
+        return F.binary_cross_entropy_with_logits(logits, wanted, known, reduction="none").sum(dim=1)
+
+    def prevalence(self, marks: np.ndarray) -> np.ndarray:
+        present, absent = (np.maximum((marks == mark).sum(axis=0), 0.5) for mark in (1, 0))
+        return present / (present + absent)
+
+    def with_shares(self, prevalence: np.ndarray, shares: dict[int, float]) -> np.ndarray:
+        if max(shares.values()) >= 1:
+            raise InputError("The prevalence of a finding must be under 1. Give fractions, such as 0.05.")
+        return np.array([shares.get(place, share) for place, share in enumerate(prevalence)])
+
+    def logits_for(self, probabilities: np.ndarray) -> np.ndarray:
+        return logit(probabilities)
+
+    def default_rule(self, prevalence: np.ndarray, probabilities: np.ndarray, marks: np.ndarray) -> DecisionRule:
+        """Each finding is predicted about as often as it occurs."""
+        thresholds: list[float | None] = []
+        for share, scores, mark in zip(prevalence, probabilities.T, marks.T, strict=True):
+            known = mark >= 0
+            if known.sum() < MIN_CASES:
+                thresholds.append(float(expit(logit(share) / 2)))  # what the rule for two classes comes to
+            else:
+                occurs = mark[known].mean() if (mark == 1).sum() >= MIN_POSITIVES else share
+                thresholds.append(float(np.quantile(scores[known], 1 - occurs)))
+        return DecisionRule(weights=[1.0] * len(prevalence), thresholds=thresholds)
+
+    def decide(self, probabilities: np.ndarray, rule: DecisionRule) -> np.ndarray:
+        return probabilities >= np.array(rule.thresholds)
+
+    def doubt(self, probabilities: np.ndarray, decisions: np.ndarray, rule: DecisionRule) -> np.ndarray:
+        """That of the most doubtful finding."""
+        return np.where(decisions, 1 - probabilities, probabilities).max(axis=1)

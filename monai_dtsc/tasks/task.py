@@ -6,7 +6,16 @@ from typing import ClassVar
 
 import numpy as np
 import pandas as pd
+import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
+
+
+class DecisionRule(BaseModel):
+    """How probabilities become a prediction. Both lists follow the classes."""
+
+    weights: list[float]  # multiply the probabilities where classes compete
+    thresholds: list[float | None]  # a class that has one is predicted exactly when its probability reaches it
 
 
 class Task(nn.Module, ABC):
@@ -20,12 +29,11 @@ class Task(nn.Module, ABC):
     """
 
     name: ClassVar[str]
+    description: ClassVar[str]
+    activation: ClassVar[str]  # from logits to probabilities
+    exclusive: ClassVar[bool]  # whether each case has exactly one class
     min_classes: ClassVar[int]
     separator: ClassVar[str | None]  # between the classes in a label, if a case can have several
-
-    @property
-    def multi_label(self) -> bool:
-        return self.separator is not None
 
     @abstractmethod
     def names_in(self, label: str) -> list[str]:
@@ -44,6 +52,10 @@ class Task(nn.Module, ABC):
         return rows.reshape(len(texts), len(classes))[codes]
 
     @abstractmethod
+    def label_of(self, names: Sequence[str]) -> str:
+        """The label that says that these classes are present."""
+
+    @abstractmethod
     def as_labels(self, marks: np.ndarray) -> Tensor:
         """Marks in the form that a batch holds."""
 
@@ -53,7 +65,7 @@ class Task(nn.Module, ABC):
 
     @abstractmethod
     def probabilities(self, logits: Tensor) -> Tensor:
-        """(rows, classes)"""
+        """Shaped like the logits, whose last axis is the classes."""
 
     @abstractmethod
     def targets(self, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
@@ -62,3 +74,57 @@ class Task(nn.Module, ABC):
     @abstractmethod
     def known_or(self, labels: Tensor, guess: Tensor) -> Tensor:
         """Labels as probabilities shaped like `choices`, with those of `guess` where a label is not known."""
+
+    @abstractmethod
+    def case_losses(self, logits: Tensor, marks: Tensor) -> Tensor:
+        """The negative log-likelihood of each case's marks, (cases,)."""
+
+    @abstractmethod
+    def prevalence(self, marks: np.ndarray) -> np.ndarray:
+        """Each class's share of the cases. It is never 0 or 1."""
+
+    @abstractmethod
+    def with_shares(self, prevalence: np.ndarray, shares: dict[int, float]) -> np.ndarray:
+        """`prevalence`, with other shares for the classes at these places."""
+
+    @abstractmethod
+    def logits_for(self, probabilities: np.ndarray) -> np.ndarray:
+        """The inverse of `probabilities`."""
+
+    def centered(self, logits: Tensor) -> Tensor:
+        """The logits without any part that cannot change the probabilities."""
+        return logits
+
+    def moved(self, probabilities: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """By Bayes' rule, from a site with the `old` prevalence to one with the `new`."""
+        logits = self.logits_for(probabilities) + self.logits_for(new) - self.logits_for(old)
+        return self.probabilities(torch.from_numpy(logits)).numpy()
+
+    def drawn_shares(self, prevalence: np.ndarray, balance: float) -> np.ndarray:
+        """The classes' shares of the labelled rows in training."""
+        return prevalence
+
+    def case_weights(self, marks: np.ndarray, prevalence: np.ndarray) -> np.ndarray:
+        """Weights under which these cases have the `prevalence`, as far as weights can give it."""
+        return np.ones(len(marks))
+
+    @abstractmethod
+    def default_rule(self, prevalence: np.ndarray, probabilities: np.ndarray, marks: np.ndarray) -> DecisionRule:
+        """A rule that does not ignore rare classes. The other two arguments are of held-out cases, if there are any."""
+
+    def plain_rule(self, classes: int) -> DecisionRule:
+        """The rule that predicts whatever is likeliest."""
+        even, none = self.probabilities(torch.zeros(classes).double()).numpy(), np.zeros((0, classes))
+        return self.default_rule(even, none, none)
+
+    @abstractmethod
+    def decide(self, probabilities: np.ndarray, rule: DecisionRule) -> np.ndarray:
+        """Whether each class is predicted for each case."""
+
+    @abstractmethod
+    def doubt(self, probabilities: np.ndarray, decisions: np.ndarray, rule: DecisionRule) -> np.ndarray:
+        """From 0 to 1 for each case: how likely its decision is to be wrong."""
+
+    def possible(self, probabilities: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """The conformal sets: whether each class reaches its level, and so cannot be ruled out."""
+        return probabilities >= levels

@@ -10,62 +10,36 @@ import pandas as pd
 import torch
 from torch import nn
 
-from monai_dtsc.data import Cohort
-from monai_dtsc.data.labels.tables import write_table
+from monai_dtsc.data import Cohort, with_transform
 from monai_dtsc.data.sampling import round_robin
+from monai_dtsc.data.tables import write_table
+from monai_dtsc.errors import InputError
 from monai_dtsc.handlers.safeguard import LABELS_ALONE
-from monai_dtsc.metrics import calibration
 from monai_dtsc.metrics.novelty import Novelty
+from monai_dtsc.model.building import Trust
+from monai_dtsc.model.calibration import MIN_PATIENTS
+from monai_dtsc.model.decisions import positive_classes
+from monai_dtsc.model.description import READING, Description
+from monai_dtsc.model.files import ENSEMBLE
 from monai_dtsc.model.forward import forward
+from monai_dtsc.model.migrations import read_metrics
 from monai_dtsc.model.references import References
-from monai_dtsc.model.scoring import cautions, headline, score_cases
-from monai_dtsc.model.trained import Description, Model
-from monai_dtsc.networks import Output, logits_of
-from monai_dtsc.storage import FORMAT, write_json
-from monai_dtsc.training.memory import peak_megabytes
-from monai_dtsc.training.settings import TrainSettings
+from monai_dtsc.model.scoring import Scored, cautions, headline, score_cases
+from monai_dtsc.model.trained import Model, load_model
+from monai_dtsc.model.wording import labels_read
+from monai_dtsc.networks import Ensemble, Output
+from monai_dtsc.networks.tap import feature_reader
+from monai_dtsc.storage import FORMAT, atomic, write_json
+from monai_dtsc.training.calibrate import calibrate, calibration_cases
+from monai_dtsc.training.cross_fit import Folds
+from monai_dtsc.training.pipeline import Pipeline
+from monai_dtsc.training.process import peak_megabytes
+from monai_dtsc.training.reading import cohort_of_run
+from monai_dtsc.training.run_folder import locked
 
 log = logging.getLogger(__name__)
 REFERENCE_CASES = 1500
-_READING = {"sequences", "channel", "decoder", "spatial_dims", "label_pattern", "label_separator", "classes"}
-
-
-@torch.no_grad()
-def _apply_temperature(network: nn.Module, temperature: float, image: torch.Tensor) -> bool:
-    """Into the last layer, so that every copy of the model is calibrated. False if that does not scale the logits."""
-    layers = [module for module in network.modules() if isinstance(module, nn.Linear)]
-    if not layers:
-        return False
-    before, state = logits_of(network(image)), {key: value.clone() for key, value in layers[-1].state_dict().items()}
-    layers[-1].load_state_dict({key: value / temperature for key, value in state.items()})
-    if torch.allclose(logits_of(network(image)) * temperature, before, rtol=1e-2, atol=1e-2):
-        return True
-    layers[-1].load_state_dict(state)
-    return False
-
-
-def _calibrate(
-    network: nn.Module, about: Description, cohort: Cohort, logits: torch.Tensor
-) -> tuple[torch.Tensor, list[str]]:
-    """Fill in `about`. Returns the validation logits as the model now gives them, and what could not be done."""
-    cases, task = cohort.side("val", True), cohort.task
-    marks, notes = cohort.marks(cases), []
-    if cases["group"].nunique() < calibration.MIN_PATIENTS:
-        return logits, [
-            f"Validation has {cases['group'].nunique()} labelled patients, and calibrating takes "
-            f"{calibration.MIN_PATIENTS}. Probabilities are not calibrated, and every prediction is marked uncertain."
-        ]
-    temperature = calibration.fit_temperature(logits, marks, task)
-    image = cohort.dataset(cases)[[0]]["image"].to(next(network.parameters()).device)
-    if _apply_temperature(network, temperature, image):
-        about.temperature, logits = temperature, logits / temperature
-    else:
-        notes.append("Probabilities are not calibrated: the network does not end in a Linear layer.")
-    probabilities = task.probabilities(logits.double()).numpy()
-    about.conformal_level = calibration.conformal_level(probabilities, marks, about.coverage)
-    if cohort.multi_label:
-        about.thresholds = calibration.fit_thresholds(probabilities, marks)
-    return logits, notes
+NOVELTY_PATIENTS = 50  # a validation set with fewer cannot show what 98% of cases stay under
 
 
 def _reference_sample(cohort: Cohort) -> pd.DataFrame:
@@ -75,93 +49,166 @@ def _reference_sample(cohort: Cohort) -> pd.DataFrame:
     return cases.iloc[np.argsort((cases["label"] == "").to_numpy(), kind="stable")[:REFERENCE_CASES]]
 
 
-def score_test(
-    model: Model, cohort: Cohort, settings: TrainSettings, folder: Path
-) -> tuple[dict[str, Any] | None, Output | None]:
-    """Writes predictions.csv."""
-    cases, about = cohort.side("test"), model.description
-    if cases.empty:
-        return None, None
-    output = forward(model.network, cohort.dataset(cases), about.feature_layer)
-    write_table(folder / "predictions.csv", model.table(cases, output))
-    return score_cases(model.probabilities(output.logits), cases, about.classes, about.thresholds, settings), output
-
-
-def conclude(
-    folder: Path,
-    network: nn.Module,
-    network_config: dict[str, Any],
-    feature_layer: str | None,
-    cohort: Cohort,
-    settings: TrainSettings,
-    record: dict[str, Any],
-    facts: dict[str, Any],
-) -> None:
-    from monai_dtsc.reports.training_report import write_report
-
-    network.eval()
-    about = Description(
-        network_config,
-        feature_layer,
-        cohort.classes,
-        asdict(cohort.preprocess),
-        settings.model_dump(include=_READING),
-        [0.5] * len(cohort.classes) if cohort.multi_label else None,
-        coverage=settings.coverage,
+def _assemble(pipeline: Pipeline, folds: Folds) -> tuple[nn.Module, Description]:
+    """The model's network and its description. The key `ensemble` adds the fold networks to the final one."""
+    cohort, settings = pipeline.stage.cohort, pipeline.stage.settings
+    network, entry, layer = pipeline.network.eval(), pipeline.network_entry, pipeline.method.feature_layer
+    if settings.ensemble:
+        layer = f"members.{len(folds)}.{feature_reader(network, layer)[0]}"
+        network, entry = (
+            Ensemble([*folds.networks(network), network]),
+            {"_target_": ENSEMBLE, "members": [entry] * (len(folds) + 1)},
+        )
+    return network, Description(
+        task=cohort.task.name,
+        classes=cohort.classes,
+        positive=positive_classes(settings, cohort.task, cohort.classes),
+        network=entry,
+        feature_layer=layer,
+        preprocess=asdict(cohort.preprocess),
+        transforms=pipeline.transform_entries,
+        reading=settings.model_dump(include=READING),
         demonstration=settings.is_demo,
         leaky=cohort.leaky,
     )
-    cases = {"train": _reference_sample(cohort), "val": cohort.side("val", True), "test": cohort.side("test")}
-    outputs: dict[str, Output] = {}
-    notes = ["There is no validation data, so the last weights were kept. They are not calibrated."]
-    if len(cases["val"]):
-        output = forward(network, cohort.dataset(cases["val"]), feature_layer)
-        logits, notes = _calibrate(network, about, cohort, output.logits)
-        outputs["val"] = Output(logits, output.features)
-    outputs["train"] = forward(
-        network, cohort.dataset(cases["train"]), feature_layer, record["precision"] == "bfloat16"
-    )
-    usual = outputs["val" if len(cases["val"]) >= calibration.MIN_PATIENTS else "train"].features
-    model = Model(about, network, Novelty.fit(outputs["train"].features, usual), folder)
-    model.save(folder)
-    references = References.of(cohort, cases["train"], outputs["train"].features)
-    references.save(folder)
 
-    scores: dict[str, Any] = {"val": None, "test": None}
-    if "val" in outputs:
-        scores["val"] = score_cases(
-            model.probabilities(outputs["val"].logits), cases["val"], about.classes, about.thresholds, settings
+
+def _write_predictions(path: Path, model: Model, scored: Scored, **columns: Any) -> None:
+    unlike = False if scored.features is None else model.is_unlike(scored.features)
+    table = model.decider.flagged_table(scored.cases, scored.probabilities, unlike)
+    write_table(path, model.marked(table).assign(**columns).sort_index())
+
+
+def _scored(model: Model, cases: pd.DataFrame, output: Output) -> Scored:
+    return Scored(cases, model.probabilities(output.logits), output.features)
+
+
+def _make_model(pipeline: Pipeline, folds: Folds) -> tuple[Model, dict[str, Scored]]:
+    """The calibrated model, and its results for "train", which is a sample, and "val" if any cases were held out."""
+    cohort, (network, about) = pipeline.stage.cohort, _assemble(pipeline, folds)
+    cases, logits, features = cohort.side("val", True), torch.zeros(0, len(cohort.classes)), None
+    if folds:
+        cases, logits = folds.out_of_fold()
+    elif len(cases):
+        logits, features = pipeline.predict(network, cases, about.feature_layer)
+    calibration, probabilities = calibrate(pipeline, network, about.feature_layer, folds, cases, logits)
+
+    sample = _reference_sample(cohort)
+    output = pipeline.predict(network, sample, about.feature_layer, exact=False)
+    usual = features if cases["group"].nunique() >= NOVELTY_PATIENTS else None
+    novelty = Novelty.fit(output.features, sample["group"].to_numpy(), usual)
+    model = Model(about, network, calibration, novelty, pipeline.stage.folder, pipeline.transform)
+    sides = {"train": _scored(model, sample, Output(calibration.apply(output.logits), output.features))}
+    if len(cases):
+        sides["val"] = Scored(cases, probabilities, features)
+    return model, sides
+
+
+def _warnings(model: Model, cohort: Cohort, metrics: dict[str, Any]) -> list[str]:
+    notes = cohort.warnings()
+    if not model.calibration.fitted:
+        notes.append(
+            f"Probabilities are not calibrated: that takes {MIN_PATIENTS} held-out labelled patients, and there are "
+            f"{calibration_cases(cohort)['group'].nunique()}. A prediction is uncertain unless all else is ruled out."
         )
-    if settings.score_test:
-        scores["test"], tested = score_test(model, cohort, settings, folder)
-        outputs |= {"test": tested} if tested else {}
-    titles = {title: scores[side] for side, title in (("val", "Validation"), ("test", "Test")) if scores[side]}
-    notes = [*cohort.warnings(), *notes, *(note for title, each in titles.items() for note in cautions(title, each))]
-    if labels_alone := facts["chosen"]["network"].startswith(LABELS_ALONE):
-        notes.append(f"On validation data {settings.method} did not beat the labels alone, so their model was kept.")
+    if metrics["labels_alone"]:
+        notes.append(f"On validation data {metrics['method']} did not beat the labels alone, so their model was kept.")
+    notes += model.decider.cautions()
+    return notes + [note for title, scores in _titled(metrics).items() for note in cautions(title, scores)]
+
+
+def _titled(metrics: dict[str, Any]) -> dict[str, Any]:
+    titles = {"val": "Cross-validated" if metrics["cross_validated"] else "Validation", "test": "Test"}
+    return {title: metrics[side] for side, title in titles.items() if metrics[side]}
+
+
+def finalize(pipeline: Pipeline, folds: Folds, record: dict[str, Any], facts: dict[str, Any]) -> None:
+    """`facts` are those of the final stage."""
+    from monai_dtsc.reports.training_report import write_report  # matplotlib is slow to import
+
+    cohort, settings, folder = pipeline.stage.cohort, pipeline.stage.settings, pipeline.stage.folder
+    model, sides = _make_model(pipeline, folds)
+    model.save(folder)
+    assert sides["train"].features is not None
+    references = References.of(cohort, sides["train"].cases, sides["train"].features)
+    references.save(folder)
+    read = cohort.cases[cohort.cases["split"].isin(["train", "val"])]
+    pool = (read["split"] == "train") & (pipeline.method.unlabeled_loader is not None)
+    with atomic(folder / "seen.pt") as file:
+        torch.save(vars(cohort.seen.plus(read[(read["label"] != "") | pool])), file)
+
+    if folds:
+        for name in ("out_of_fold.csv", "predictions.csv") if cohort.side("test").empty else ("out_of_fold.csv",):
+            _write_predictions(folder / name, model, sides["val"], fold=sides["val"].cases["cross_fold"])
+    if settings.score_test and len(cases := cohort.side("test")):
+        sides["test"] = _scored(model, cases, pipeline.predict(model.network, cases, model.description.feature_layer))
+        _write_predictions(folder / "predictions.csv", model, sides["test"])
+    scores = {
+        side: score_cases(sides[side].probabilities, sides[side].cases, model.decider, settings)
+        if side in sides
+        else None
+        for side in ("val", "test")
+    }
+    stages = pd.DataFrame([*folds.facts(), facts])
+    seconds = stages["counted_seconds"].sum()
     metrics = {
         "format": FORMAT,
         **scores,
-        **facts,
+        "cross_validated": bool(folds),
+        "folds": {
+            "count": len(folds),
+            "steps": int(stages["steps"][0]),
+            "labels_alone": pipeline.method.takes_committee,
+        }
+        if folds
+        else None,
+        "rows_per_second": float(stages["rows"].sum() / seconds) if seconds else None,
+        "training_seconds": float(stages["seconds"].sum()),
+        "steps": facts["steps"],
+        "chosen": facts["chosen"],
         "method": settings.method,
-        "labels_alone": labels_alone,
+        "labels_alone": facts["chosen"]["network"].startswith(LABELS_ALONE),
         "classes": cohort.classes,
         "counts": cohort.counts(),
         "peak_memory_mb": peak_megabytes(model.device),
-        "calibrated": about.temperature is not None,
+        "calibrated": model.calibration.fitted,
+        "prevalence": dict(zip(cohort.classes, model.calibration.prevalence or (), strict=True)),
+        "coverage": settings.coverage,
+        "labels_needed": model.decider.labels_needed(),
         "demonstration": settings.is_demo,
         "leaky": cohort.leaky,
+        "leaks_checked": cohort.seen.complete,
         "patients_verified": cohort.verified,
-        "warnings": notes,
     }
+    metrics["warnings"] = _warnings(model, cohort, metrics)
     write_json(folder / "metrics.json", metrics)
-    write_report(folder, model, cohort, cases, outputs, references, metrics, record)
-    counts, chosen = metrics["counts"], facts["chosen"]
-    log.info(
-        f"Kept the {chosen['network']} of step {chosen['step']}, from {counts['labeled_train']} training "
-        f"and {counts['labeled_val']} validation labels. Training ran at {facts['rows_per_second']:.0f} rows a second."
-    )
-    for title, each in titles.items():
+    write_report(folder, model, cohort, sides, references, metrics, record)
+
+    log.info(f"Kept the {facts['chosen']['network']} of step {facts['chosen']['step']}. {labels_read(metrics)}")
+    if metrics["rows_per_second"]:
+        log.info(f"Training ran at {metrics['rows_per_second']:.0f} rows a second.")
+    for title, each in _titled(metrics).items():
         log.info(headline(title, each))
-    for note in notes:
+    for note in metrics["warnings"]:
         log.warning(f"Warning: {note}")
+
+
+def add_test_scores(folder: Path, trust_code: Trust) -> None:
+    """For a finished run that was made with score_test false. One that has its test scores is left alone."""
+    with locked(folder):
+        metrics = read_metrics(folder)
+        if metrics["test"] is not None:
+            return
+        model, (cohort, settings) = load_model(folder, trust_code=trust_code), cohort_of_run(folder)
+        if cohort.side("test", True).empty:
+            raise InputError(f"The run in {folder} has no labelled test case.")
+        cases = cohort.side("test")
+        dataset = with_transform(cohort.dataset(cases), model.transform)
+        tested = _scored(model, cases, forward(model.network, dataset, model.description.feature_layer))
+        _write_predictions(folder / "predictions.csv", model, tested)
+        scores = score_cases(tested.probabilities, cases, model.decider, settings)
+        assert scores is not None
+        write_json(
+            folder / "metrics.json",
+            metrics | {"test": scores, "warnings": metrics["warnings"] + cautions("Test", scores)},
+        )

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from monai_dtsc.data.labels.tables import read_table, write_table
+from monai_dtsc.data.tables import read_table, write_table
 from monai_dtsc.errors import InputError, some
 from monai_dtsc.model.files import read_record
 from monai_dtsc.storage import FORMAT, write_json
@@ -25,6 +25,9 @@ FREE_KEYS = {
     "fast_gpu",
     "checkpoint_minutes",
     "presets",
+    "preset",
+    "trust_code",
+    "groups_from",
 }
 _OUTPUTS = (
     "split.csv",
@@ -35,6 +38,13 @@ _OUTPUTS = (
     "checkpoint.pt",
     "report.html",
     "log.txt",
+    "calibration.json",
+    "novelty.pt",
+    "references.pt",
+    "seen.pt",
+    "report.json",
+    "out_of_fold.csv",
+    "folds",
 )
 
 
@@ -49,7 +59,7 @@ def locked(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another output_dir.") from error
     with held:
-        for draft in folder.glob(".*.part"):
+        for draft in [*folder.glob(".*.part"), *folder.glob("folds/.*.part")]:
             draft.unlink()
         yield
 
@@ -86,11 +96,20 @@ def changed_cases(folder: Path, split: pd.DataFrame) -> list[str]:
     return sorted(altered or {image for image, *_ in before ^ now})
 
 
+def inherited_keys(folder: Path) -> dict[str, Any]:
+    """What a run that an earlier release began must go on with, where today's defaults differ."""
+    if not (folder / "run.json").is_file():
+        return {}
+    record = read_record(folder, finished=False)
+    groups = {"groups_from": folder / "split.csv"} if record.get("keeps_groups") else {}
+    return record.get("inherited", {}) | groups
+
+
 def claim(folder: Path, record: Mapping[str, Any], split: pd.DataFrame) -> dict[str, Any]:
     """The record of this run: the stored one if it has begun, and else `record`, which is written."""
     if (folder / "run.json").exists():
         stored = read_record(folder, finished=False)
-        if stored["finished"] or (folder / "checkpoint.pt").exists():
+        if stored["finished"] or (folder / "checkpoint.pt").exists() or any(folder.glob("folds/*.pt")):
             settings = {key: record["settings"].get(key) for key in stored["settings"] if key not in FREE_KEYS}
             changes = differences({key: stored["settings"][key] for key in settings}, settings)
             changes += differences(stored["parts"], record["parts"])

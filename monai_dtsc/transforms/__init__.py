@@ -1,5 +1,6 @@
 """From a file to a tensor, and batched random perturbations."""
 
+from monai_dtsc.transforms.dictionary import ReadCased
 from monai_dtsc.transforms.perturb import (
     BatchPerturbation,
     RandBatchAffine,
@@ -25,6 +26,7 @@ __all__ = [
     "RandBatchNoise",
     "RandBatchSharpness",
     "RandBatchSomeOf",
+    "ReadCased",
     "SliceWise",
     "default_perturbation",
     "make_view",

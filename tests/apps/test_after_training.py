@@ -132,6 +132,7 @@ def test_exported_bundle_holds_nothing_of_the_site(exported, pictures, run):
         for text in (str(pictures.parent), str(ROOT), "site-packages", "001.png"):
             assert text.encode() not in content, (path, text)
     assert sorted(path.name for path in (exported / "models").iterdir()) == [
+        "calibration.json",
         "model.json",
         "model.onnx",
         "model.pt",

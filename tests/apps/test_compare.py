@@ -7,15 +7,15 @@ import pytest
 from monai.bundle import run as run_bundle
 
 from monai_dtsc.apps.cli import main
-from monai_dtsc.apps.scaffold import TEMPLATES
-from monai_dtsc.apps.study import read_study, runner
-from monai_dtsc.apps.study.plan import arms_of
+from monai_dtsc.apps.study import runner
+from monai_dtsc.apps.study.plan import arms_of, read_study
 from monai_dtsc.methods.registry import checked_arguments
+from monai_dtsc.templates import TEMPLATES
 from tests.making import TINY, metrics, table
 
 
 def words(pictures, folder, *more):
-    keys = [word for key, value in TINY.items() for word in (f"--{key}", str(value))]
+    keys = [word for key, value in TINY.items() if key != "cross_fit" for word in (f"--{key}", str(value))]
     return ["compare", "--dataset_dir", str(pictures), "--output_dir", str(folder), *keys, *more]
 
 

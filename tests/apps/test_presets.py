@@ -2,18 +2,18 @@ import numpy as np
 import pytest
 import torch
 
-from monai_dtsc.apps.scaffold import read_bundle
+from monai_dtsc.apps.training import open_bundle, settings_of
 from monai_dtsc.data import CaseDataset, StepLoader
 from monai_dtsc.networks import Classifier
-from monai_dtsc.training.settings import TrainSettings
+from monai_dtsc.training.presets import with_preset
 from tests.making import train, weights
 
 CONVNEXT = "convnext_tiny.fb_in22k"
 
 
 def chosen(dims=2, **keys):
-    settings = TrainSettings.of_bundle(read_bundle("isic"), {"dataset_dir": "data", "device": "cpu", **keys})
-    settings = settings.with_preset(dims)
+    settings = settings_of(open_bundle("isic", {"dataset_dir": "data", "device": "cpu", **keys}))
+    settings = with_preset(settings, dims)
     return settings.backbone, settings.learning_rate
 
 

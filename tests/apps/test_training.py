@@ -149,7 +149,7 @@ def test_rsna_layout_with_the_papers_settings(tmp_path):
 
 
 def test_early_stopping_and_plateau(pictures, tmp_path, monkeypatch):
-    monkeypatch.setattr("monai_dtsc.training.selection.mean_auc", lambda *_: 0.7)
+    monkeypatch.setattr("monai_dtsc.tasks.key_metric.mean_auc", lambda *_: 0.7)
     keys = {
         "dataset_dir": str(pictures),
         "output_dir": str(tmp_path),
@@ -214,7 +214,7 @@ def test_check_shows_the_data_and_a_contact_sheet(pictures, tmp_path, capsys):
         == 0
     )
     assert (
-        "42 labelled and 172 unlabelled" in capsys.readouterr().out and (tmp_path / "sheet.png").stat().st_size > 10_000
+        "60 labelled and 190 unlabelled" in capsys.readouterr().out and (tmp_path / "sheet.png").stat().st_size > 10_000
     )
     assert main(["check", str(pictures), "--exlude", "x"]) == 1 and "'exclude'" in capsys.readouterr().err
 

@@ -42,7 +42,7 @@ def run(_, config_file, output_dir, **keys):
     train("stopped")
     normed = keys["network_def"] | {"norm": True}
     train("normed", "normed", network_def=normed)
-    with patch("monai_dtsc.apps.training.conclude"):
+    with patch("monai_dtsc.training.job.finalize"):
         for method in METHODS:
             train(method, method, network_def=normed, method=method, max_steps=5)
 

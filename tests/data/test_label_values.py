@@ -8,7 +8,7 @@ import numpy as np
 import openpyxl
 import pytest
 
-from monai_dtsc.data.labels.tables import read_cells
+from monai_dtsc.data.tables import read_cells
 from tests.data.tabled import catalog, files, numbered, read
 from tests.making import cohort, refused, with_table
 
@@ -147,7 +147,7 @@ def test_a_datalists_lists_of_one_number_are_classes(tmp_path):
     entries = [{"image": f"{k}.png", "label": [k]} for k in range(3)]
     files(tmp_path, "0.png", "1.png", "2.png")
     (tmp_path / "dataset.json").write_text(json.dumps({"labels": {"0": "a", "1": "b", "2": "c"}, "training": entries}))
-    assert read(tmp_path) == ["a", "b", "c"] and not catalog(tmp_path).task.multi_label
+    assert read(tmp_path) == ["a", "b", "c"] and catalog(tmp_path).task.exclusive
 
 
 def test_valid_utf8_is_always_read_as_utf8(tmp_path):

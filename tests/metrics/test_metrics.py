@@ -7,10 +7,9 @@ from sklearn import metrics as reference
 
 from monai_dtsc.apps.study.plan import Arm
 from monai_dtsc.apps.study.summary import compare_scores, first_line
-from monai_dtsc.metrics import by_patient, calibration, decide, scores
+from monai_dtsc.metrics import by_patient, decide, scores
 from monai_dtsc.metrics.novelty import Novelty
 from monai_dtsc.metrics.paired import holm, paired_test
-from monai_dtsc.tasks import MultiClass
 
 
 def score(probabilities, marks, patients, classes, thresholds=None):
@@ -87,21 +86,12 @@ def test_scoring_by_patient_averages_their_cases():
     )
 
 
-def test_temperature_is_recovered_and_conformal_sets_cover():
-    probabilities, marks = simulated(4000)
-    assert calibration.fit_temperature(3 * torch.tensor(probabilities).log().float(), marks, MultiClass()) == approx(
-        3, rel=0.08
-    )
-    level = calibration.conformal_level(probabilities[:2000], marks[:2000], 0.9)
-    assert calibration.conformal_sets(probabilities[2000:], level)[marks[2000:] == 1].mean() == approx(0.9, abs=0.025)
-    assert calibration.conformal_sets(np.array([[0.5, 0.4, 0.1]]), 0.9).tolist() == [[True, True, False]]
-
-
-def test_novelty_flags_other_features_and_few_of_its_own():
+@pytest.mark.parametrize("held_out", [True, False])
+def test_novelty_flags_other_features_and_few_of_its_own(held_out):
     torch.manual_seed(0)
     mixing = torch.randn(4, 32)
     own = torch.randn(1200, 4) @ mixing + 3 + 0.1 * torch.randn(1200, 32)
-    novelty = Novelty.fit(own[:400], own[400:800])
+    novelty = Novelty.fit(own[:400], np.arange(400), own[400:800] if held_out else None)
     assert (novelty.distance(own[800:]) > novelty.limit).float().mean() < 0.06
     assert (novelty.distance(own[800:] + torch.randn(400, 32)) > novelty.limit).all()
 

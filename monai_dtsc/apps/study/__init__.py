@@ -1,6 +1,5 @@
 """`monai-dtsc compare`: many runs on the same splits, and whether the unlabelled data helped."""
 
-from monai_dtsc.apps.study.plan import Study, read_study
 from monai_dtsc.apps.study.runner import compare
 
-__all__ = ["Study", "compare", "read_study"]
+__all__ = ["compare"]

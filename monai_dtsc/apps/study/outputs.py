@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from monai_dtsc.apps.study.plan import BOUND, Study
-from monai_dtsc.data.labels.tables import write_table
+from monai_dtsc.data.tables import write_table
 from monai_dtsc.reports.charts import chart
 from monai_dtsc.reports.pages import markdown_text, write_page
 from monai_dtsc.storage import write_text

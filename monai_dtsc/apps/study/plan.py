@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BeforeValidator, Field
 
-from monai_dtsc.apps.scaffold import TEMPLATES
 from monai_dtsc.data.cache import digest
 from monai_dtsc.data.settings import Fraction, Keys
 from monai_dtsc.errors import InputError, unknown
+from monai_dtsc.templates import TEMPLATES
 
 BASELINE, BOUND = "supervised", "all labels"
 _PLANNED = {
@@ -22,6 +22,7 @@ _PLANNED = {
     "output_dir": "--output_dir",
     "fold": "folds",
     "score_test": "--test",
+    "cross_fit": "folds",
 }
 
 
@@ -56,7 +57,7 @@ def read_study(file: str | None, options: dict[str, Any], keys: dict[str, Any]) 
         except (yaml.YAMLError, TypeError, ValueError) as error:
             raise InputError(f"{file} is not a study: it must be YAML, with keys such as methods and seeds.") from error
     content |= {name: value for name, value in options.items() if value is not None}
-    if options.get("sweep"):
+    if isinstance(options.get("sweep"), list):
         pairs = [text.partition("=") for text in options["sweep"]]
         try:
             content["sweep"] = {key: yaml.safe_load(f"[{values}]") for key, _, values in pairs}

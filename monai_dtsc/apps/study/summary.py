@@ -10,12 +10,13 @@ import pandas as pd
 
 from monai_dtsc.apps.study.outputs import write_outputs
 from monai_dtsc.apps.study.plan import BASELINE, BOUND, Arm, Run, Study
-from monai_dtsc.data.labels.tables import read_table, write_table
+from monai_dtsc.data.tables import read_table, write_table
 from monai_dtsc.errors import some
 from monai_dtsc.metrics import mean_auc
 from monai_dtsc.metrics.paired import NO_VERDICT, cross_validated_test, holm, paired_test, verdict
+from monai_dtsc.model.migrations import read_model
 from monai_dtsc.storage import read_versioned
-from monai_dtsc.tasks import MultiClass, MultiLabel
+from monai_dtsc.tasks import TASKS
 
 SCORES = ("accuracy", "balanced_accuracy", "auc", "auprc", "f1")
 WHERE = {"val": "validation data", "test": "the test split", "folds": "cross-validation folds"}
@@ -38,11 +39,11 @@ def _out_of_fold(runs: list[Run], folder: Path, classes: list[str]) -> list[floa
                 for run in mine
             )
             write_table(folder / "out_of_fold" / f"{mine[0].name.rpartition('-')[0]}.csv", pooled)
-            multi_label = read_versioned(folder / "runs" / mine[0].name / "model.json")["thresholds"] is not None
+            task = TASKS[read_model(folder / "runs" / mine[0].name)[0]["task"]]()
             aucs.append(
                 mean_auc(
                     pooled[[f"p_{name}" for name in classes]].to_numpy(float),
-                    (MultiLabel() if multi_label else MultiClass()).encode(pooled["label"], classes),
+                    task.encode(pooled["label"], classes),
                 )
             )
     return aucs

@@ -12,9 +12,9 @@ from pydicom.datadict import keyword_dict
 
 from monai_dtsc.data.cache import Cache, digest, stamp
 from monai_dtsc.data.discover.selection import Rule, Selection
-from monai_dtsc.data.labels.tables import TABLE_ENDINGS
 from monai_dtsc.data.parallel import parallel_map
 from monai_dtsc.data.settings import ReadSettings
+from monai_dtsc.data.tables import TABLE_ENDINGS
 from monai_dtsc.errors import InputError, some, unknown
 from monai_dtsc.io.dicom.headers import read_tags
 from monai_dtsc.io.readers import READERS, ending_of, is_analyze_header, partner_of

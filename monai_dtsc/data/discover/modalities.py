@@ -8,8 +8,8 @@ import pandas as pd
 
 from monai_dtsc.data.discover.files import Tags
 from monai_dtsc.data.discover.selection import Rule, rules_against
-from monai_dtsc.data.labels.missing import is_blank
-from monai_dtsc.data.labels.tables import simple
+from monai_dtsc.data.missing_values import is_blank
+from monai_dtsc.data.tables import simple
 from monai_dtsc.errors import InputError, option, some
 
 log = logging.getLogger(__name__)

@@ -8,6 +8,7 @@ import pandas as pd
 from monai_dtsc.errors import InputError
 
 NO_PATTERN = "none"  # as patient_pattern: take no folder or file name for a likely patient
+ID_COLUMNS = ("listed", "named", "tagged")  # a patient's id in the table, in the file's name, and in its DICOM header
 _CONVENTIONS = re.compile(
     r"(?<![a-z0-9])(sub-[a-z0-9]+)"  # BIDS
     r"|(?<!\d)(\d{3}_S_\d{4,5})(?!\d)"  # ADNI

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from pydicom.datadict import keyword_dict
 
-from monai_dtsc.data.labels.tables import simple
 from monai_dtsc.data.settings import ReadSettings
+from monai_dtsc.data.tables import simple
 from monai_dtsc.errors import InputError, unknown
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 import pandas as pd
 
 from monai_dtsc.data.labels.marks import findings_label
-from monai_dtsc.data.labels.missing import is_missing
+from monai_dtsc.data.missing_values import is_missing
 from monai_dtsc.data.settings import ReadSettings
 from monai_dtsc.errors import InputError, option
 from monai_dtsc.tasks import NO_FINDING

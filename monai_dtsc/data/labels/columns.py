@@ -20,8 +20,8 @@ from monai_dtsc.data.labels.marks import (
     means_no_finding,
 )
 from monai_dtsc.data.labels.sides import find_split_column, read_sides
-from monai_dtsc.data.labels.tables import read_table, simple
 from monai_dtsc.data.settings import ReadSettings
+from monai_dtsc.data.tables import read_table, simple
 from monai_dtsc.errors import InputError, option, some
 
 log = logging.getLogger(__name__)

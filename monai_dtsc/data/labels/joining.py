@@ -11,8 +11,8 @@ import pandas as pd
 
 from monai_dtsc.data.labels.columns import LabelTable, no_key
 from monai_dtsc.data.labels.matching import SCIENTIFIC, AmbiguousName, ids_of, match_ids, match_paths, plain_id
-from monai_dtsc.data.labels.missing import is_missing
-from monai_dtsc.data.labels.tables import simple, words_in
+from monai_dtsc.data.missing_values import is_missing
+from monai_dtsc.data.tables import simple, words_in
 from monai_dtsc.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from monai_dtsc.data.labels.cells import plain
 from monai_dtsc.data.labels.marks import findings_label
-from monai_dtsc.data.labels.tables import clean, read_bytes, read_cells, simple
+from monai_dtsc.data.tables import clean, read_bytes, read_cells, simple
 from monai_dtsc.errors import InputError
 from monai_dtsc.io.npz import check_archive
 from monai_dtsc.io.scan import Source

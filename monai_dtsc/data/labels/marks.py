@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pandas as pd
 
-from monai_dtsc.data.labels.missing import is_blank
-from monai_dtsc.data.labels.tables import simple, words_in
+from monai_dtsc.data.missing_values import is_blank
 from monai_dtsc.data.settings import ReadSettings
+from monai_dtsc.data.tables import simple, words_in
 from monai_dtsc.errors import InputError, option, some
 from monai_dtsc.tasks import NO_FINDING, UNKNOWN
 

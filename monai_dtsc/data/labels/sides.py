@@ -6,8 +6,8 @@ from functools import lru_cache
 import pandas as pd
 
 from monai_dtsc.data.labels.marks import PRESENT, holds_marks, read_marks
-from monai_dtsc.data.labels.missing import is_blank
-from monai_dtsc.data.labels.tables import simple, words_in
+from monai_dtsc.data.missing_values import is_blank
+from monai_dtsc.data.tables import simple, words_in
 from monai_dtsc.errors import InputError, option, some
 
 _WORDS = {

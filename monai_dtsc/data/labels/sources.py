@@ -10,10 +10,10 @@ from monai_dtsc.data.discover.selection import Selection
 from monai_dtsc.data.labels.columns import ROLES, LabelTable, column_named, find_labels, given_column, open_table
 from monai_dtsc.data.labels.joining import Joined, describe_unmatched
 from monai_dtsc.data.labels.layouts import PUBLISHED
-from monai_dtsc.data.labels.missing import is_blank
 from monai_dtsc.data.labels.sides import side_in
-from monai_dtsc.data.labels.tables import TABLE_ENDINGS, simple
+from monai_dtsc.data.missing_values import is_blank
 from monai_dtsc.data.settings import ReadSettings
+from monai_dtsc.data.tables import TABLE_ENDINGS, simple
 from monai_dtsc.errors import InputError, option, some, unknown
 
 log = logging.getLogger(__name__)

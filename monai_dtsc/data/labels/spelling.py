@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from monai_dtsc.data.labels.marks import findings_label
-from monai_dtsc.data.labels.missing import is_missing, may_be_missing
-from monai_dtsc.data.labels.tables import simple
+from monai_dtsc.data.missing_values import is_missing, may_be_missing
+from monai_dtsc.data.tables import simple
 from monai_dtsc.errors import InputError, option, some
 from monai_dtsc.tasks import NO_FINDING, UNKNOWN
 

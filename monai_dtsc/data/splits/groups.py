@@ -1,15 +1,17 @@
 """Which cases must stay on one side of a split."""
 
 import logging
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from monai_dtsc.data.cache import Cache, digest, read_cached
-from monai_dtsc.data.catalog import ID_COLUMNS
-from monai_dtsc.data.discover.patients import canonical_id
+from monai_dtsc.data.discover.patients import ID_COLUMNS, canonical_id
+from monai_dtsc.data.near_copies import NEAR, near_pairs
 from monai_dtsc.data.splits.links import components, links_by, swallows_classes
-from monai_dtsc.data.splits.near_copies import NEAR, near_pairs
+from monai_dtsc.data.tables import read_table
+from monai_dtsc.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -51,3 +53,13 @@ def add_groups(cases: pd.DataFrame, cache: Cache) -> pd.DataFrame:
                 "Whole classes look alike, so only the closest copies were grouped. Give patient ids if you can."
             )
     return cases.assign(certain=certain, group=groups)
+
+
+def stored_groups(cases: pd.DataFrame, split_file: Path) -> pd.Series:
+    """The groups that an earlier run's split.csv records, so that its split can be made again."""
+    stored = read_table(split_file, {"image"})
+    if not {"image", "group"} <= set(stored):
+        raise InputError(f"groups_from: {split_file} is not a run's split.csv. Give one.")
+    names = cases["image"].str.normalize("NFC").str.strip()
+    groups = names.map(dict(zip(stored["image"], stored["group"], strict=True))).fillna("")
+    return pd.Series(pd.factorize(groups.where(groups != "", "new " + cases["group"].astype(str)))[0], cases.index)

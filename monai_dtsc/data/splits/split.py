@@ -7,15 +7,17 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from monai_dtsc.data.labels.tables import simple
 from monai_dtsc.data.settings import DataSettings
 from monai_dtsc.data.splits.mismatch import draw_mismatch
+from monai_dtsc.data.tables import simple
 from monai_dtsc.errors import InputError, some, unknown
 from monai_dtsc.seeds import derive_seed
 from monai_dtsc.tasks import Task
 
 log = logging.getLogger(__name__)
 CHANCE_LIKENESS = 0.02  # the share of held-out cases that may resemble a training case before a split is refused
+VAL_SIZE, TEST_SIZE = 0.1, 0.2  # of a plain split
+MANY_PATIENTS = 2000  # from so many labelled ones on, a plain split is the default
 _NOT_PATIENTS = " If the groups that the log names are not patients, pass --patient_pattern none"
 
 
@@ -27,7 +29,7 @@ def column_named(cases: pd.DataFrame, name: str) -> pd.Series:
     return cases[columns[simple(name)]]
 
 
-def _strata(cases: pd.DataFrame, task: Task, seed: int) -> Iterator[np.ndarray]:
+def strata(cases: pd.DataFrame, task: Task, seed: int) -> Iterator[np.ndarray]:
     """The labelled groups of each class, shuffled. A group counts for the rarest class in it."""
     names: dict[int, set[str]] = {}
     for group, label in cases.loc[cases["label"] != "", ["group", "label"]].drop_duplicates().to_numpy():
@@ -42,8 +44,8 @@ def _strata(cases: pd.DataFrame, task: Task, seed: int) -> Iterator[np.ndarray]:
 
 def _carve(cases: pd.DataFrame, side: str, share: float, task: Task, seed: int) -> None:
     """Move a share of each class's training groups to `side`: at least one, and never the last."""
-    training = cases["split"] == "train"
-    for groups in _strata(cases[training], task, derive_seed(seed, side)) if share else ():
+    training = (cases["split"] == "train") & ~cases["seen"]
+    for groups in strata(cases[training], task, derive_seed(seed, side)) if share else ():
         taken = groups[: min(len(groups) - 1, max(1, round(share * len(groups))))]
         cases.loc[training & cases["group"].isin(taken) & (cases["label"] != ""), "split"] = side
 
@@ -84,9 +86,27 @@ def _check_given(cases: pd.DataFrame, allow_leaks: bool) -> bool:
     return True
 
 
+def deal(labeled: pd.DataFrame, parts: int, task: Task, seed: int) -> pd.Series:
+    """Each case's part, from 0. Patients are dealt out in turn, class by class, so that the parts are alike."""
+    groups = [group for stratum in strata(labeled, task, seed) for group in stratum]
+    return labeled["group"].map({group: place % parts for place, group in enumerate(groups)}).astype(int)
+
+
+def _will_cross_fit(cases: pd.DataFrame, settings: DataSettings) -> bool:
+    """By default a run cross-fits if labels are few, and no validation split is given or asked for."""
+    asks_for_validation = settings.val_size is not None or settings.val_fraction < 1
+    if settings.cross_fit and asks_for_validation:
+        raise InputError("cross_fit uses no validation split. Leave out cross_fit, or val_size and val_fraction.")
+    if settings.cross_fit is not None:
+        return settings.cross_fit
+    labeled = cases[cases["label"] != ""]
+    patients = labeled["group"][labeled["split"] == "train"].nunique() * settings.label_fraction
+    return not asks_for_validation and not (labeled["split"] == "val").any() and patients < MANY_PATIENTS
+
+
 def assign_folds(cases: pd.DataFrame, settings: DataSettings, task: Task) -> pd.Series:
     """The fold of each labelled case that is not in the test split; -1 for the others."""
-    pool = cases[(cases["label"] != "") & cases["split"].isin(["train", "val"])]
+    pool = cases[(cases["label"] != "") & cases["split"].isin(["train", "val"]) & ~cases["seen"]]
     if settings.fold_column:
         values = column_named(pool, settings.fold_column).str.casefold()
         torn = pool["image"][(values.groupby(pool["group"]).transform("nunique") > 1) | (values == "")]
@@ -97,16 +117,18 @@ def assign_folds(cases: pd.DataFrame, settings: DataSettings, task: Task) -> pd.
             )
         folds = pd.Series(pd.factorize(values, sort=True)[0], pool.index)
     else:
-        groups = np.concatenate(list(_strata(pool, task, settings.split_seed)))
         assert settings.folds
-        if len(groups) < settings.folds:
-            raise InputError(f"folds is {settings.folds}, but only {len(groups)} patients are labelled. Lower it.")
-        folds = pool["group"].map(dict(zip(groups, np.arange(len(groups)) % settings.folds, strict=True)))
+        if (patients := pool["group"].nunique()) < settings.folds:
+            raise InputError(f"folds is {settings.folds}, but only {patients} patients are labelled. Lower it.")
+        folds = deal(pool, settings.folds, task, settings.split_seed)
     return folds.reindex(cases.index, fill_value=-1)
 
 
-def split_cases(cases: pd.DataFrame, settings: DataSettings, task: Task) -> tuple[pd.DataFrame, bool]:
-    """The cases with their sides, and whether the split leaks. Labels that an experiment hides are erased."""
+def split_cases(cases: pd.DataFrame, settings: DataSettings, task: Task) -> tuple[pd.DataFrame, bool, bool]:
+    """The cases with their sides, whether the split leaks, and whether the run cross-fits.
+
+    Labels that an experiment hides are erased. Cases that the starting weights have `seen` are never held out.
+    """
     cases = cases.assign(note="", fold=-1)
     labeled = cases["label"] != ""
     if settings.val_as_test and not (cases["split"] == "test").any():
@@ -122,6 +144,11 @@ def split_cases(cases: pd.DataFrame, settings: DataSettings, task: Task) -> tupl
     held = cases[cases["split"].isin(["val", "test"])].groupby("group")["split"].first()
     free = cases["split"] == ""
     cases.loc[free, "split"] = cases["group"][free & labeled].map(held).reindex(cases.index[free]).fillna("train")
+    cross_fit = _will_cross_fit(cases, settings)
+    if cross_fit:
+        cases["split"] = cases["split"].replace("val", "train")
+    spoiled = cases["seen"] & cases["split"].isin(["val", "test"])
+    cases.loc[spoiled, ["split", "note"]] = "unused", "held out, but the starting weights have seen it or its patient"
     given = set(cases["split"][labeled])
     if settings.folds or settings.fold_column:
         cases["fold"] = assign_folds(cases, settings, task)
@@ -135,11 +162,14 @@ def split_cases(cases: pd.DataFrame, settings: DataSettings, task: Task) -> tupl
                 "the test split takes no part in cross-validation",
             )
             cases.loc[cases["fold"] == settings.fold, "split"] = "test"
+    val_size, test_size = (0, 0) if cross_fit else (VAL_SIZE, TEST_SIZE)
+    val_size = val_size if settings.val_size is None else settings.val_size
+    test_size = test_size if settings.test_size is None else settings.test_size
     if "test" not in given:
-        _carve(cases, "test", settings.test_size, task, settings.split_seed)
+        _carve(cases, "test", test_size, task, settings.split_seed)
+        val_size /= 1 - test_size
     if "val" not in given:
-        share = settings.val_size / (1 - settings.test_size * ("test" not in given))
-        _carve(cases, "val", share, task, settings.split_seed)
+        _carve(cases, "val", val_size, task, settings.split_seed)
 
     held_groups = cases["group"][cases["split"].isin(["val", "test", "held"])]
     related = (cases["split"] == "train") & ~labeled & cases["group"].isin(held_groups)
@@ -149,7 +179,7 @@ def split_cases(cases: pd.DataFrame, settings: DataSettings, task: Task) -> tupl
         draw_mismatch(cases, settings.mismatch, settings.mismatch_classes, settings.seed)
     for side, fraction in (("train", settings.label_fraction), ("val", settings.val_fraction)):
         inside = cases["split"] == side
-        for groups in _strata(cases[inside], task, derive_seed(settings.seed, side)) if fraction < 1 else ():
+        for groups in strata(cases[inside], task, derive_seed(settings.seed, side)) if fraction < 1 else ():
             cases.loc[inside & cases["group"].isin(groups[max(1, round(fraction * len(groups))) :]), "label"] = ""
     cases.loc[cases["split"] == "unused", "label"] = ""
-    return cases, leaky
+    return cases, leaky, cross_fit

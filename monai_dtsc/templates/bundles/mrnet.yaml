@@ -6,14 +6,14 @@ keys:
   val_as_test: true
   val_size: 0.2
 screen:
-  3d: {image_size: [64, 64, 48], max_steps: 100, labeled_batch: 4, unlabeled_batch: 4}
+  3d: {image_size: [64, 64, 48], max_steps: 100, labeled_batch: 4, unlabeled_batch: 4, learning_rate: 0.003}
 best:
-  3d: {backbone: resnet18, image_size: [160, 160, 64], max_steps: 2000, labeled_batch: 4, unlabeled_batch: 4, learning_rate: 0.0005}
+  3d: {image_size: [160, 160, 64], labeled_batch: 4, unlabeled_batch: 4}
 paper:
   patience: 11
   plateau: 5
   method_defaults: {mean_teacher: {decay: 0.97, weight: 10}, vat: {epsilon: 3}, noteacher: {label_variance: 0.0078125}}
-  3d: {backbone: resnet18, image_size: [224, 224, 64], labeled_batch: 2, unlabeled_batch: 2}
+  3d: {backbone: resnet18, image_size: [224, 224, 64], volumes: slices, labeled_batch: 2, unlabeled_batch: 2}
 compose: monai_dtsc.transforms.SliceWise
 perturb:
   RandBatchAffine: {degrees: 20, zoom: 0.1, shift: 0.08}

@@ -1,0 +1,97 @@
+"""Cross-fitting: one network for each fold predicts the labelled cases that it did not train on.
+
+The final network trains on every label, so no case is left to calibrate or score it on. It takes both from these
+out-of-fold predictions, once its logits have been brought to the scale of the fold networks'.
+"""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from monai_dtsc.data import Cohort
+from monai_dtsc.networks import clean_copy
+from monai_dtsc.storage import atomic
+from monai_dtsc.tasks import Task
+from monai_dtsc.training.fit import fit, prepare
+from monai_dtsc.training.pipeline import Pipeline
+
+FOLD_SHARE, MIN_FOLD_STEPS = 1 / 2, 30
+PROBE_CASES, MIN_PROBE_CASES = 200, 30
+
+
+def default_fold_steps(steps: int) -> int:
+    return max(math.ceil(FOLD_SHARE * steps), min(steps, MIN_FOLD_STEPS))
+
+
+def probe_cases(cohort: Cohort) -> pd.DataFrame:
+    """The cases on which the networks' logits are compared: unlabelled ones if there are enough."""
+    cases = cohort.side("train", False)
+    cases = cases if len(cases) >= MIN_PROBE_CASES else cohort.side("train")
+    return cases.sample(min(len(cases), PROBE_CASES), random_state=0)
+
+
+class Folds:
+    """The results of a run's folds, which are kept in its folder until the run is finished."""
+
+    def __init__(self, folder: Path, cohort: Cohort) -> None:
+        self.folder, self.cohort = folder / "folds", cohort
+
+    def __len__(self) -> int:
+        return self.cohort.cross_folds
+
+    def _path(self, fold: int) -> Path:
+        return self.folder / f"{fold}.pt"
+
+    def _results(self) -> Iterator[dict[str, Any]]:
+        return (torch.load(self._path(fold), "cpu", weights_only=True, mmap=True) for fold in range(len(self)))
+
+    def waiting(self) -> list[int]:
+        return [fold for fold in range(len(self)) if not self._path(fold).exists()]
+
+    def train(self, pipeline: Pipeline, steps: int, keep_weights: bool) -> None:
+        """Train the fold that the pipeline was built for, and store its predictions."""
+        fold, cases, network = pipeline.stage.fold, self.cohort.cases, pipeline.network
+        assert fold is not None
+
+        def store(facts: dict[str, Any]) -> None:
+            result = {
+                "facts": facts,
+                "held_out": pipeline.predict(network, cases[cases["cross_fold"] == fold], exact=False).logits,
+                "probe": pipeline.predict(network, probe_cases(self.cohort), exact=False).logits,
+                "weights": network.state_dict() if keep_weights else None,
+            }
+            self.folder.mkdir(exist_ok=True)
+            with atomic(self._path(fold)) as file:
+                torch.save(result, file)
+
+        prepare(pipeline)
+        fit(pipeline, steps, store)
+
+    def facts(self) -> list[dict[str, Any]]:
+        return [result["facts"] for result in self._results()]
+
+    def networks(self, like: nn.Module) -> list[nn.Module]:
+        """The committee: each fold's network, as a frozen copy of `like`."""
+        networks = []
+        for result in self._results():
+            networks.append(clean_copy(like).requires_grad_(False).eval())
+            networks[-1].load_state_dict(result["weights"])
+        return networks
+
+    def out_of_fold(self) -> tuple[pd.DataFrame, Tensor]:
+        """The cases that were held out, fold by fold, and their logits."""
+        cases = self.cohort.cases[self.cohort.cases["cross_fold"] >= 0].sort_values("cross_fold", kind="stable")
+        return cases, torch.cat([result["held_out"] for result in self._results()])
+
+    def matching(self, logits: Tensor, task: Task) -> tuple[float, Tensor]:
+        """The scale and shift that give these logits of the probe cases a fold network's spread and mean."""
+        own = task.centered(logits)
+        folds = task.centered(torch.stack([result["probe"] for result in self._results()]))  # (folds, cases, classes)
+        wanted, spread = folds.var(dim=1).mean().sqrt().item(), own.var(dim=0).mean().sqrt().item()
+        scale = wanted / spread if min(wanted, spread) > 1e-6 else 1.0
+        return scale, folds.mean(dim=(0, 1)) - scale * own.mean(dim=0)
