@@ -3,6 +3,7 @@
 from monai_dtsc.networks.calibrated import calibrated, uncalibrated
 from monai_dtsc.networks.classifier import Classifier
 from monai_dtsc.networks.copies import clean_copy, frozen_statistics, sibling
+from monai_dtsc.networks.encoders.depths import feature_maps
 from monai_dtsc.networks.ensemble import Ensemble
 from monai_dtsc.networks.heads import mlp
 from monai_dtsc.networks.inferer import AutocastInferer, bf16_is_sound, has_bf16, to_channels_last
@@ -20,6 +21,7 @@ __all__ = [
     "calibrated",
     "clean_copy",
     "collate_scans",
+    "feature_maps",
     "frozen_statistics",
     "has_bf16",
     "logits_of",

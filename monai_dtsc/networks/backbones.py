@@ -25,6 +25,14 @@ class SmallNet(nn.Sequential):
             layers += [nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
         super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
+    def maps(self, images: Tensor) -> list[Tensor]:
+        maps = []
+        for layer in self:
+            images = layer(images)
+            if isinstance(layer, nn.ReLU):
+                maps.append(images)
+        return maps
+
 
 class CvT13(nn.Module):
     """The convolutional vision transformer of DT-SC's pneumonia experiments, from `transformers`."""
@@ -40,6 +48,9 @@ class CvT13(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layernorm(self.cvt(images).cls_token_value).mean(dim=1)
+
+    def maps(self, images: Tensor) -> list[Tensor]:
+        return list(self.cvt(images, output_hidden_states=True).hidden_states)
 
     def load(self, state: State) -> None:
         """Load what fits of a state dict, with the first layer adapted to the input's channels."""
