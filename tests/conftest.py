@@ -2,6 +2,7 @@ import logging
 
 import pytest
 import torch
+from monai.bundle import run as run_bundle
 
 from tests.making import class_folders, train
 
@@ -43,3 +44,26 @@ def pictures(tmp_path_factory):
 def run(pictures, tmp_path_factory):
     """A finished, calibrated DT-SC run. Tests leave it as it is."""
     return train(tmp_path_factory.mktemp("run"), dataset_dir=pictures, max_steps=60, val_size=0.3)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Runs in this process, which saves importing MONAI for each."""
+    from monai_dtsc.apps.study import runner
+
+    names = []
+
+    class Process:
+        returncode = 0
+
+        def __init__(self, command, **_):
+            names.append(command[-1])
+            try:
+                run_bundle("training", config_file=command[-3], args_file=command[-1])
+            except RuntimeError:
+                self.returncode = 1
+
+        wait = terminate = lambda self: None
+
+    monkeypatch.setattr(runner, "subprocess", type("Module", (), {"Popen": Process}))
+    return names

@@ -42,7 +42,7 @@ _RENAMED = {
     r"@job\.backbone_weights\b": "@settings.backbone_weights",
     r"@job\.(settings|model)\b": r"@\1",
     r"@job\.task\.multi_label\b": "(not @task.exclusive)",
-    r"@job\.(preprocess|classes|place|labeled|unlabeled|method_args)\b": r"@stage.\1",
+    r"@job\.(place|labeled|unlabeled|method_args)\b": r"@stage.\1",
     r"@job\.(workers|bf16|device|max_epochs|epoch_length)\b": r"@stage.\1",
 }
 # What a key came to in format 1 where a preset left it out.
@@ -170,6 +170,10 @@ def read_run(folder: Path) -> dict[str, Any]:
     if record["format"] == FORMAT:
         return record
     settings, parts = record["settings"], upgrade_config(record["parts"])
+    parts = {id: parts[id] for id in parts if id not in ("bundle_root", "config", *settings)} | {
+        "run": parts["training"]
+    }
+    parts = json.loads(json.dumps(parts).replace("#", "::"))  # as MONAI spells an id once it has read it
     inherited = _OLD_PROTOCOL | {key: settings[key] for key in ("val_size", "test_size")}
     inherited["safeguard"] = bool(settings.get("safeguard"))
     settings = settings | inherited | {"presets": {}}
@@ -178,16 +182,11 @@ def read_run(folder: Path) -> dict[str, Any]:
     return record | {
         "format": FORMAT,
         "settings": settings,
-        "parts": {key: value for key, value in parts.items() if key in record["parts"] or key in _new_parts()},
+        "parts": parts,
         "inherited": inherited,
         "keeps_groups": True,
         "optimizer": {key: rate for key, rate in rates.items() if isinstance(rate, int | float)},
     }
-
-
-def _new_parts() -> set[str]:
-    ids = list(config_template("train.json"))
-    return set(ids[ids.index("job") :])
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import sys
 import time
 
 import pytest
-from monai.bundle import run as run_bundle
 
 from monai_dtsc.apps.cli import main
 from monai_dtsc.apps.study import runner
@@ -17,27 +16,6 @@ from tests.making import TINY, metrics, table
 def words(pictures, folder, *more):
     keys = [word for key, value in TINY.items() if key != "cross_fit" for word in (f"--{key}", str(value))]
     return ["compare", "--dataset_dir", str(pictures), "--output_dir", str(folder), *keys, *more]
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    """Runs in this process, which saves importing MONAI for each."""
-    names = []
-
-    class Process:
-        returncode = 0
-
-        def __init__(self, command, **_):
-            names.append(command[-1])
-            try:
-                run_bundle("training", config_file=command[-3], args_file=command[-1])
-            except RuntimeError:
-                self.returncode = 1
-
-        wait = terminate = lambda self: None
-
-    monkeypatch.setattr(runner, "subprocess", type("Module", (), {"Popen": Process}))
-    return names
 
 
 def test_a_study_pairs_its_runs_and_scores_the_test_split_only_when_asked(pictures, tmp_path, launched, capsys):

@@ -38,7 +38,7 @@ def test_a_published_method_has_no_safeguard_unless_asked(pictures, tmp_path, ke
     assert ("labels alone" in validations(train(tmp_path, dataset_dir=pictures, **keys))[0]) == guarded
 
 
-def test_a_study_scores_the_method_itself(pictures, tmp_path):
+def test_a_study_scores_the_method_itself(pictures, tmp_path, launched):
     words = f"compare --dataset_dir {pictures} --output_dir {tmp_path} --seeds 0 --backbone small --max_steps 2"
     assert main([*words.split(), "--image_size", "32"]) == 0
     (run,) = (tmp_path / "runs").glob("dtsc_plus*")
