@@ -37,6 +37,12 @@ def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"Unknown {what} '{name}'. {hint}")
 
 
+def reason_for(error: Exception) -> str:
+    """Why a file cannot be read, in a line."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, InputError) else f"cannot be read ({text[-160:] or type(error).__name__})"
+
+
 def own_error(error: BaseException | None) -> InputError | RunError | None:
     """Our own error behind `error`, since MONAI wraps whatever a config raises."""
     while error is not None and not isinstance(error, InputError | RunError):

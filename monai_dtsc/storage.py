@@ -2,14 +2,19 @@
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from monai_dtsc.errors import InputError, RunError
 
+if TYPE_CHECKING:  # the command line answers without it
+    import pandas as pd
+
+FORMULA = re.compile(r"[=+\-@\t\r](?!\d+\.?\d*$).", re.DOTALL)
 FORMAT = 2  # of runs, checkpoints, studies and exported models
 
 
@@ -37,6 +42,15 @@ def atomic(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as file:
         file.write(text.encode(errors="backslashreplace"))
+
+
+def csv_text(table: "pd.DataFrame") -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe, which `read_table` takes off."""
+
+    def guard(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
+
+    return table.map(guard).rename(columns=guard).to_csv(index=False, lineterminator="\n")
 
 
 def write_json(path: Path, content: Any) -> None:

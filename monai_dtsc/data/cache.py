@@ -25,7 +25,7 @@ from monai_dtsc.cache_folder import cache_root
 from monai_dtsc.data.case_facts import CaseFacts, facts_of
 from monai_dtsc.data.near_copies import thumbnail
 from monai_dtsc.data.parallel import decoding_chunk, parallel_map
-from monai_dtsc.errors import InputError, RunError
+from monai_dtsc.errors import InputError, RunError, reason_for
 from monai_dtsc.io.readers import partner_of
 from monai_dtsc.io.scan import Scan, Source
 from monai_dtsc.storage import atomic
@@ -52,12 +52,6 @@ def stamp(file: str) -> list[int]:
     if file.lower().endswith(".hdr"):
         beside = stamp(partner_of(file))
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, *beside]
-
-
-def reason_for(error: Exception) -> str:
-    """Why a file cannot be read, in a line."""
-    text = " ".join(str(error).split())
-    return text if isinstance(error, InputError) else f"cannot be read ({text[-160:] or type(error).__name__})"
 
 
 class Decoded(NamedTuple):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from monai_dtsc.data.cache import Cache
-from monai_dtsc.data.discover.files import find_cases, list_files
+from monai_dtsc.data.discover.files import find_cases
 from monai_dtsc.data.discover.modalities import check_kinds, stack_sequences
 from monai_dtsc.data.discover.patients import ID_COLUMNS, named_patients, real_ids
 from monai_dtsc.data.discover.selection import Selection, without_twins
@@ -24,6 +24,7 @@ from monai_dtsc.data.settings import ReadSettings
 from monai_dtsc.data.splits.likely_patients import likely_patients
 from monai_dtsc.data.tables import TABLE_ENDINGS
 from monai_dtsc.errors import InputError, option, some, unknown
+from monai_dtsc.io.cases import list_files
 from monai_dtsc.tasks import MultiClass, MultiLabel, Task
 
 log = logging.getLogger(__name__)

@@ -18,10 +18,9 @@ from monai_dtsc.data.parallel import parallel_map
 from monai_dtsc.data.settings import DataSettings
 from monai_dtsc.errors import InputError
 from monai_dtsc.io.scan import Source
-from monai_dtsc.transforms.preprocess import WINDOWS, Preprocess, load_case
+from monai_dtsc.transforms.preprocess import COLORFUL, WINDOWS, Preprocess, load_case
 
 SAMPLE = 24
-COLORFUL = 0.02  # the mean gap between the channels of a case in colour
 VIVID_SHARE = 0.002  # or its share of vivid pixels, as where Doppler ultrasound shows flow in one vessel
 VIEW_TOLERANCE = 0.1  # a field of view that is this near to the typical one is not worth decoding again
 ImageSize = Callable[[int], int | Sequence[int]]

@@ -12,18 +12,16 @@ from collections.abc import Collection
 from contextlib import closing
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import openpyxl
 import pandas as pd
 from charset_normalizer import from_bytes
 
 from monai_dtsc.errors import InputError, some
-from monai_dtsc.storage import write_text
+from monai_dtsc.storage import FORMULA, csv_text, write_text
 
 TABLE_ENDINGS = (".csv", ".tsv", ".xlsx", ".json", ".csv.gz", ".tsv.gz")
 MAX_BYTES, MAX_ROWS, MAX_CELLS = 2**28, 5_000_000, 30_000_000
-_FORMULA = re.compile(r"[=+\-@\t\r](?!\d+\.?\d*$).", re.DOTALL)
 
 
 def simple(name: str) -> str:
@@ -40,16 +38,11 @@ def words_in(name: str) -> list[str]:
 def clean(cell: object) -> str:
     """A cell as text, without the spaces and invisible characters around it."""
     text = unicodedata.normalize("NFC", str(cell)).replace("\xa0", " ").strip(" \t\r\n\0\ufeff\u200b")
-    return text[1:] if text[:1] == "'" and _FORMULA.match(text[1:]) else text
+    return text[1:] if text[:1] == "'" and FORMULA.match(text[1:]) else text
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe, which `read_table` takes off."""
-
-    def guard(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
-
-    write_text(path, table.map(guard).rename(columns=guard).to_csv(index=False, lineterminator="\n"))
+    write_text(path, csv_text(table))
 
 
 def _check_size(count: int, limit: int, unit: str) -> None:

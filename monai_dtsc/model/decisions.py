@@ -1,6 +1,7 @@
 """From calibrated probabilities to predictions, conformal sets and flags, under the keys that the user gave."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -107,7 +108,7 @@ class Decider:
 
     @property
     def rule(self) -> DecisionRule:
-        rule = self.calibration.rule.model_copy(deep=True)
+        rule = deepcopy(self.calibration.rule)
         if self.site is not None:
             rule.weights = (np.sqrt(self.site / self._own) * rule.weights).tolist()
         for name in self.calibration.operating_points:

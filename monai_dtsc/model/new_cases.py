@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from monai_dtsc.data.cache import content_of, reason_for
+from monai_dtsc.data.cache import content_of
 from monai_dtsc.data.catalog import read_catalog
 from monai_dtsc.data.discover.patients import canonical_id
 from monai_dtsc.data.loaders import batch_size_for
 from monai_dtsc.data.near_copies import SIDE, thumbnail
 from monai_dtsc.data.parallel import decoding_chunk, parallel_map
 from monai_dtsc.data.splits.seen import SKETCH, sketches_of
-from monai_dtsc.data.survey import COLORFUL
+from monai_dtsc.errors import reason_for
 from monai_dtsc.model.description import Description
 from monai_dtsc.model.scoring import check_scoring
 from monai_dtsc.model.settings import InferenceSettings
 from monai_dtsc.tasks import TASKS
 from monai_dtsc.transforms import Preprocess
 from monai_dtsc.transforms.dictionary import transform_cases
-from monai_dtsc.transforms.preprocess import colorfulness, to_unit
+from monai_dtsc.transforms.preprocess import to_unit
 
 
 class _Read(NamedTuple):
@@ -77,7 +77,7 @@ class NewCases(Dataset):
     def _read(self, index: int) -> _Read:
         try:
             scan = self.preprocess.load(self.sources[index])
-            foreign = self.preprocess.channels == 1 and colorfulness(scan) > 2 * COLORFUL
+            foreign = self.preprocess.is_foreign(scan)
             read = _Read(self.preprocess.compact(scan), foreign=foreign)
             if self.labeled[index]:
                 return read._replace(content=content_of(scan), thumbnail=thumbnail(scan.values.astype(np.float32)))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from monai_dtsc.data.splits.seen import Seen
 from monai_dtsc.errors import InputError
+from monai_dtsc.io.cases import uids_of
 from monai_dtsc.metrics.novelty import Novelty
 from monai_dtsc.model.building import Trust, build
 from monai_dtsc.model.calibration import Calibration
@@ -120,8 +121,9 @@ class Model:
         if estimate:
             decider = decider.at_estimate(probabilities[~bad])
         unlike = self.is_unlike(output.features) | cases["foreign"].to_numpy(bool)
-        table = self.marked(decider.flagged_table(cases, probabilities, unlike))[~bad].assign(error="")
-        failed = cases.loc[bad, ["image", "patient", "label"]].assign(error=cases["problem"][bad])
+        uids = uids_of(cases)
+        table = self.marked(decider.flagged_table(cases, probabilities, unlike)).join(uids)[~bad].assign(error="")
+        failed = cases.loc[bad, ["image", "patient", "label"]].join(uids).assign(error=cases["problem"][bad])
         missing = pd.DataFrame(dataset.catalog.missing, columns=["image", "error"])
         missing.index += len(cases)
         rest = [rows.assign(review=True) for rows in (failed, missing) if len(rows)]

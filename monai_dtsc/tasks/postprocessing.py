@@ -6,7 +6,7 @@ from typing import Any
 from monai.config import KeysCollection
 from monai.transforms import MapTransform
 
-from monai_dtsc.networks import logits_of
+from monai_dtsc.networks.tap import logits_of
 from monai_dtsc.tasks.task import Task
 
 

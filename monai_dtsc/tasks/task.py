@@ -2,16 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
-from pydantic import BaseModel
 from torch import Tensor, nn
 
 
-class DecisionRule(BaseModel):
+@dataclass
+class DecisionRule:
     """How probabilities become a prediction. Both lists follow the classes."""
 
     weights: list[float]  # multiply the probabilities where classes compete

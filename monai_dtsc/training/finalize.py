@@ -15,6 +15,7 @@ from monai_dtsc.data.sampling import round_robin
 from monai_dtsc.data.tables import write_table
 from monai_dtsc.errors import InputError
 from monai_dtsc.handlers.safeguard import LABELS_ALONE
+from monai_dtsc.io.cases import uids_of
 from monai_dtsc.metrics.novelty import Novelty
 from monai_dtsc.model.building import Trust
 from monai_dtsc.model.calibration import MIN_PATIENTS
@@ -75,7 +76,7 @@ def _assemble(pipeline: Pipeline, folds: Folds) -> tuple[nn.Module, Description]
 
 def _write_predictions(path: Path, model: Model, scored: Scored, **columns: Any) -> None:
     unlike = False if scored.features is None else model.is_unlike(scored.features)
-    table = model.decider.flagged_table(scored.cases, scored.probabilities, unlike)
+    table = model.decider.flagged_table(scored.cases, scored.probabilities, unlike).join(uids_of(scored.cases))
     write_table(path, model.marked(table).assign(**columns).sort_index())
 
 

@@ -17,6 +17,7 @@ from monai_dtsc.io.readers import read_scan
 from monai_dtsc.io.scan import DECODER, Channel, Scan, Source, to_grey
 from monai_dtsc.networks.volumes import repeat_slices
 
+COLORFUL = 0.02  # the mean gap between the channels of a case in colour
 WINDOWS = {  # Hounsfield units
     "wide": (-1000.0, 1000.0),
     "brain": (0.0, 80.0),
@@ -46,7 +47,7 @@ def _upright_slice(scan: Scan) -> Scan:
     return replace(scan, values=values.swapaxes(1, 2) if down < across else values, plane=None)
 
 
-def _upright(scan: Scan, decoder: int) -> Scan:
+def upright(scan: Scan, decoder: int) -> Scan:
     """A volume with its axes nearest to right, anterior and superior, and with any gantry tilt taken out."""
     if scan.affine is None:
         return _upright_slice(scan) if decoder > 1 else scan
@@ -65,7 +66,7 @@ def _upright(scan: Scan, decoder: int) -> Scan:
 
 def load_case(sources: Sequence[Source], channel: Channel = None, decoder: int = DECODER) -> Scan:
     """A case at its own size. Further sources become channels, on the first one's grid."""
-    first, *others = [_upright(read_scan(source, channel, decoder), decoder) for source in sources]
+    first, *others = [upright(read_scan(source, channel, decoder), decoder) for source in sources]
     for other in others:
         grid = first.values.shape[1:]
         if other.dims != first.dims or (first.dims == 2 and other.values.shape[1:] != grid):
@@ -162,6 +163,10 @@ class Preprocess(Transform):
     def load(self, sources: Sequence[Source]) -> Scan:
         """Read a case at its own size, ready for `compact`."""
         return load_case(sources, self.channel, self.decoder)
+
+    def is_foreign(self, scan: Scan) -> bool:
+        """Whether a scan is clearly in colour, though the model was trained on grey ones."""
+        return self.channels == 1 and colorfulness(scan) > 2 * COLORFUL
 
     def compact(self, scan: Scan) -> np.ndarray:
         """As whole numbers: 16 bits inside a window, where small differences matter, and otherwise 8."""

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from monai_dtsc.data.discover.files import Tags
 from monai_dtsc.data.discover.selection import Rule, rules_against
 from monai_dtsc.data.missing_values import is_blank
 from monai_dtsc.data.tables import simple
 from monai_dtsc.errors import InputError, option, some
+from monai_dtsc.io.cases import Tags
 
 log = logging.getLogger(__name__)
 

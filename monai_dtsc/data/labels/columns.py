@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from monai_dtsc.data.discover.files import ID_TAGS, tag_named
+from monai_dtsc.data.discover.files import tag_named
 from monai_dtsc.data.labels.cells import check_separator, holds_lists, read_lists
 from monai_dtsc.data.labels.layouts import is_mrnet, read_datalist, read_mrnet, split_rsna_ids, widen
 from monai_dtsc.data.labels.marks import (
@@ -23,6 +23,7 @@ from monai_dtsc.data.labels.sides import find_split_column, read_sides
 from monai_dtsc.data.settings import ReadSettings
 from monai_dtsc.data.tables import read_table, simple
 from monai_dtsc.errors import InputError, option, some
+from monai_dtsc.io.cases import ID_TAGS
 
 log = logging.getLogger(__name__)
 

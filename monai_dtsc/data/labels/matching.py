@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from monai_dtsc.data.discover.files import DICOM_ENDINGS
 from monai_dtsc.data.labels.sides import side_in
 from monai_dtsc.errors import InputError, option, some
+from monai_dtsc.io.cases import DICOM_ENDINGS
 from monai_dtsc.io.readers import READERS, ending_of
 
 SCIENTIFIC = re.compile(r"\d[.,]?(\d*)[eE]\+(\d{1,2})")

@@ -1,5 +1,7 @@
 """A pydicom plug-in for the compressions that its others lack: 12-bit JPEG and High-Throughput JPEG 2000."""
 
+from contextlib import suppress
+
 from pydicom import Dataset, uid
 from pydicom.pixels import get_decoder
 from pydicom.pixels.decoders.base import DecodeRunner
@@ -35,4 +37,5 @@ def plugin_for(file: Dataset) -> str:
 
 
 for _syntax in _SYNTAXES:
-    get_decoder(_syntax).add_plugin(_NAME, (__name__, "decode_frame"))
+    with suppress(ValueError):  # an exported bundle holds a copy of this module, which may have come first
+        get_decoder(_syntax).add_plugin(_NAME, (__name__, "decode_frame"))
