@@ -178,7 +178,8 @@ def load_model(place: str | Path, device: str | None = None, trust_code: Trust =
         raise InputError(
             f"The model in {folder} is damaged: {first['loc'][0]}: {first['msg']}. Restore it from a copy."
         ) from error
-    network, transforms = build([about.network, about.transforms], trust_code, folder / "model.json")
+    with torch.random.fork_rng([]):  # building draws first weights, and the caller's generator should not move
+        network, transforms = build([about.network, about.transforms], trust_code, folder / "model.json")
     try:
         network.load_state_dict(read_weights(folder / "model.pt"))
     except (RuntimeError, AttributeError) as error:

@@ -53,6 +53,8 @@ class Stage:
 
         labeled, unlabeled = cohort.side("train", True), cohort.side("train", False)
         self.labeled_cases = labeled[labeled["cross_fold"] != self.fold]
+        held_out = labeled["group"][labeled["cross_fold"] == self.fold]
+        unlabeled = unlabeled[~unlabeled["group"].isin(held_out)]  # as for a validation patient
         pool = unlabeled if len(unlabeled) else self.labeled_cases
         self.labeled, self.unlabeled = self._dataset(self.labeled_cases, True), self._dataset(pool, False)
         self.validation = cohort.dataset(cohort.cases[cohort.cases["chooses"]], labeled=True)

@@ -169,11 +169,12 @@ def test_two_ranks_match_each_other_and_one_process_and_resume(pictures, tmp_pat
         timeout=240,
     )
     assert result.returncode == 0, result.stderr[-3000:]
-    for moment in ("stopped", "whole", "normed", *METHODS):
+    for moment in ("stopped", "whole", "normed", "folded", *METHODS):
         torch.testing.assert_close(
             *(torch.load(tmp_path / f"{moment}{rank}.pt", weights_only=True) for rank in (0, 1)), rtol=0, atol=0
         )
     identical(tmp_path / "two", tmp_path / "stopped")
+    identical(tmp_path / "folded", tmp_path / "folded_cut")
     train(tmp_path / "one", **keys)
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-3, rtol=1e-3)
     two, one = (table(tmp_path / name / "predictions.csv")["p_down"] for name in ("two", "one"))

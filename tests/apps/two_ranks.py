@@ -40,6 +40,10 @@ def run(_, config_file, output_dir, **keys):
     train("stopped", "stopped", stop=True)
     assert (parent / "stopped" / "checkpoint.pt").exists()
     train("stopped")
+    folded = {"cross_fit": True, "val_size": None, "method": "dtsc_plus", "max_steps": 6, "fold_steps": 6}
+    train("folded", "folded", **folded)
+    train("folded_cut", stop=True, **folded)
+    train("folded_cut", **folded)
     normed = keys["network_def"] | {"norm": True}
     train("normed", "normed", network_def=normed)
     with patch("monai_dtsc.training.job.finalize"):
