@@ -34,8 +34,13 @@ class ScoreSample(BaseModel):
         return self.values[rank - 1] if rank else -math.inf
 
     def cut(self, rate: float) -> float:
-        """As `conformal_cut`. With too few patients for that, the bound that holds if the scores are normal."""
-        if self.patients >= patients_needed(rate) or self.patients < 2:
-            return self.conformal_cut(rate)
+        """A score that the share `rate` of new cases reaches on average, rather than at least.
+
+        With too few patients for that, it is the bound that holds if the scores are normally distributed.
+        """
+        if self.patients < 2:
+            return -math.inf
+        if self.patients >= patients_needed(rate):
+            return float(np.quantile(self.values, 1 - rate, method="weibull"))
         reach = stats.t.ppf(rate, self.patients - 1) * math.sqrt(1 + 1 / self.patients)
         return min(self.values[0], float(np.mean(self.values) - reach * np.std(self.values, ddof=1)))

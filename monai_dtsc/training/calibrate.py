@@ -61,7 +61,7 @@ def calibrate(
     scaling = fit_scaling(task, held_out, prevalence, drawn)
     scale, shift = 1.0, torch.zeros(len(classes))
     if folds:
-        scale, shift = folds.matching(pipeline.predict(network, probe_cases(cohort), layer, exact=False).logits, task)
+        scale, shift = folds.matching(pipeline.predict(network, probe_cases(cohort), layer, exact=False).logits)
 
     site, positive = prevalence, positive_classes(settings, task, classes)
     if settings.prevalence == "estimate":

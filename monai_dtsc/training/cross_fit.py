@@ -1,7 +1,8 @@
 """Cross-fitting: one network for each fold predicts the labelled cases that it did not train on.
 
 The final network trains on every label, so no case is left to calibrate or score it on. It takes both from these
-out-of-fold predictions, once its logits have been brought to the scale of the fold networks'.
+out-of-fold predictions, once all networks' logits have been brought to one scale. That scale is read off cases
+whose labels play no part.
 """
 
 import math
@@ -16,7 +17,6 @@ from torch import Tensor, nn
 from monai_dtsc.data import Cohort
 from monai_dtsc.networks import clean_copy
 from monai_dtsc.storage import atomic
-from monai_dtsc.tasks import Task
 from monai_dtsc.training.fit import fit, prepare
 from monai_dtsc.training.pipeline import Pipeline
 
@@ -84,14 +84,29 @@ class Folds:
         return networks
 
     def out_of_fold(self) -> tuple[pd.DataFrame, Tensor]:
-        """The cases that were held out, fold by fold, and their logits."""
-        cases = self.cohort.cases[self.cohort.cases["cross_fold"] >= 0].sort_values("cross_fold", kind="stable")
-        return cases, torch.cat([result["held_out"] for result in self._results()])
+        """The cases that were held out, fold by fold, and their logits on the common scale."""
+        cases, logits = self.cohort.cases[self.cohort.cases["cross_fold"] >= 0], []
+        for result in self._results():
+            scale, shift = self.matching(result["probe"])
+            logits.append(scale * result["held_out"] + shift)
+        return cases.sort_values("cross_fold", kind="stable"), torch.cat(logits)
 
-    def matching(self, logits: Tensor, task: Task) -> tuple[float, Tensor]:
-        """The scale and shift that give these logits of the probe cases a fold network's spread and mean."""
-        own = task.centered(logits)
-        folds = task.centered(torch.stack([result["probe"] for result in self._results()]))  # (folds, cases, classes)
+    def matching(self, logits: Tensor) -> tuple[float, Tensor]:
+        """The scale and shift that give a network's logits of the probe cases the folds' usual spread and mean."""
+        own = self.cohort.task.centered(logits)
+        folds = self.cohort.task.centered(torch.stack([result["probe"] for result in self._results()]))
         wanted, spread = folds.var(dim=1).mean().sqrt().item(), own.var(dim=0).mean().sqrt().item()
         scale = wanted / spread if min(wanted, spread) > 1e-6 else 1.0
         return scale, folds.mean(dim=(0, 1)) - scale * own.mean(dim=0)
+
+
+def allow_for_more_labels(scores: dict[str, Any], folds: int) -> None:
+    """Raise the upper ends of the intervals of cross-validated scores, so that they also hold for the final model.
+
+    That model has folds / (folds - 1) times the labels of a fold network, and an error seldom falls faster than in
+    inverse proportion to the labels.
+    """
+    for row in (scores, *scores["per_class"].values()):
+        for name, interval in row["intervals"].items():
+            if interval and name != "calibration_error":
+                row["intervals"][name] = [interval[0], 1 - (1 - interval[1]) * (folds - 1) / folds]

@@ -32,7 +32,7 @@ from monai_dtsc.networks import Ensemble, Output
 from monai_dtsc.networks.tap import feature_reader
 from monai_dtsc.storage import FORMAT, atomic, write_json
 from monai_dtsc.training.calibrate import calibrate, calibration_cases
-from monai_dtsc.training.cross_fit import Folds
+from monai_dtsc.training.cross_fit import Folds, allow_for_more_labels
 from monai_dtsc.training.pipeline import Pipeline
 from monai_dtsc.training.process import peak_megabytes
 from monai_dtsc.training.reading import cohort_of_run
@@ -150,6 +150,8 @@ def finalize(pipeline: Pipeline, folds: Folds, record: dict[str, Any], facts: di
         else None
         for side in ("val", "test")
     }
+    if folds and scores["val"]:
+        allow_for_more_labels(scores["val"], len(folds))
     stages = pd.DataFrame([*folds.facts(), facts])
     seconds = stages["counted_seconds"].sum()
     metrics = {
