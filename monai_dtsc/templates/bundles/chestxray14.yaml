@@ -17,7 +17,8 @@ perturb:
   RandBatchNoise: {std: 0.08}
 data: |
   It reads ChestX-ray14 (Wang et al., CVPR 2017; NIH Clinical Center) as it is published: `Data_Entry_2017.csv` beside
-  the image folders, with findings joined by `|`. The split is by patient, 70 / 10 / 20, and PA and AP views are pooled.
+  the image folders, with findings joined by `|`. The split is by patient, 70 / 10 / 20 for the whole set, and PA and AP
+  views are pooled.
 
   `preset paper` holds Table S2 of the NoTeacher supplement for 1 to 5% labels. For 10 to 20% the table has `patience` 7,
   `plateau` 3 and a Mean Teacher decay of 0.95; for more, 3, 1 and 0.99. The supplement gives no learning rate, batch

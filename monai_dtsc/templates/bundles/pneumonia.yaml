@@ -13,7 +13,7 @@ perturb:
 data: |
   It suits any frontal chest X-rays. It also reads the download of Kermany, Zhang and Goldbaum (Cell 2018, CC BY 4.0)
   as it is: the classes normal, bacteria and virus, and the patients, come from the file names. The download's 16
-  validation images join training, and a validation set is drawn by patient.
+  validation images join training.
 
   The paper states a split of 5,233 / 200 / 423, but most of its accuracies are multiples of 1/624. We infer that it
   scored the official 624 test images, and do the same.
