@@ -26,10 +26,15 @@ def leading_member(network: dict[str, Any]) -> dict[str, Any]:
     return network["members"][-1] if network.get("_target_") == ENSEMBLE else network
 
 
+def trained_network(place: str | Path) -> dict[str, Any]:
+    """The config entry of the network that is fine-tuned. For a file of weights it is empty."""
+    folder = files_folder(place)
+    return leading_member(read_model(folder)[0]["network"]) if folder else {}
+
+
 def trained_architecture(place: str | Path) -> dict[str, str]:
     """The keys that rebuild a model's backbone. A file of weights, or a network of the user's own, has none."""
-    folder = files_folder(place)
-    network = leading_member(read_model(folder)[0]["network"]) if folder else {}
+    network = trained_network(place)
     return {key: network[key] for key in ("backbone", "volumes") if isinstance(network.get(key), str)}
 
 

@@ -51,7 +51,7 @@ _OLD_DEFAULTS = {
     **{"labeled_batch": 16, "unlabeled_batch": 48, "balance": True, "start_at_prevalence": False, "freeze": 0},
     **{"learning_rate": 1e-3, "weight_decay": 0.01, "cosine": True, "validations": None, "cross_fit": False},
 }
-_OLD_PROTOCOL = {"cross_fit": False, "halve_val": False, "decoder": 1}
+_OLD_PROTOCOL = {"cross_fit": False, "halve_val": False, "decoder": 1, "limit_rate": False}
 
 
 def _rewritten(entry: Any, template: Any, id: str, old: dict[str, Any]) -> Any:
@@ -79,6 +79,8 @@ def _preset_differences(old: dict[str, dict[str, Any]]) -> dict[str, dict[str, A
         if (ours := package_presets().get(name)) is None:
             differences[name] = {key: value for key, value in preset.items() if key != "otherwise"}
             continue
+        if (own.get("backbone"), own.get("freeze")) == ("convnext_tiny.fb_in22k", 0.345):
+            own["freeze"] = "2 stages"  # the same tensors
         was, now = _OLD_DEFAULTS | own, _OLD_DEFAULTS | ours
         flat = {key: value for key, value in was.items() if value != now.get(key)}
         was, now = was | preset.get("3d", {}), now | flat | ours.get("3d", {})
@@ -103,6 +105,8 @@ def upgrade_config(entries: dict[str, Any]) -> dict[str, Any]:
         ):
             del new["method_handler"]["multi_label"]
             new["method_handler"]["task"] = "@task"
+        if isinstance(new["network_def"], dict) and new["network_def"].get("backbone") == "$@settings.backbone":
+            new["network_def"]["architecture"] = template["network_def"]["architecture"]
         new["presets"] = _preset_differences(new.get("presets", {}))
     elif isinstance(new["evaluator"], dict):
         new["evaluator"] = template["evaluator"] | {
@@ -175,6 +179,7 @@ def read_run(folder: Path) -> dict[str, Any]:
     }
     parts = json.loads(json.dumps(parts).replace("#", "::"))  # as MONAI spells an id once it has read it
     inherited = _OLD_PROTOCOL | {key: settings[key] for key in ("val_size", "test_size")}
+    inherited["freeze"] = settings.get("freeze", 0)
     inherited["safeguard"] = bool(settings.get("safeguard"))
     settings = settings | inherited | {"presets": {}}
     optimizer = parts["optimizer"] if isinstance(parts["optimizer"], dict) else {}

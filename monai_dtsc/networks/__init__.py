@@ -1,5 +1,6 @@
 """Backbones by name, projection heads, and the feature tap."""
 
+from monai_dtsc.networks.backbones import look_up
 from monai_dtsc.networks.calibrated import calibrated, uncalibrated
 from monai_dtsc.networks.classifier import Classifier
 from monai_dtsc.networks.copies import clean_copy, frozen_statistics, sibling
@@ -25,6 +26,7 @@ __all__ = [
     "frozen_statistics",
     "has_bf16",
     "logits_of",
+    "look_up",
     "mlp",
     "sibling",
     "to_channels_last",

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from monai_dtsc.networks.backbones import IMAGENET, create_backbone
+from monai_dtsc.networks.backbones import architecture_for, create_backbone, portable_name
+from monai_dtsc.networks.encoders.architecture import IMAGENET, Architecture
 from monai_dtsc.networks.patches import seen_size, shrink_into
 from monai_dtsc.networks.volumes import SlicePooling, inflate
 
@@ -18,12 +19,18 @@ class Classifier(nn.Module):
     If the backbone's patches do not divide `spatial_size`, the input is shrunk to the part that they cover.
 
     Args:
-        backbone: a timm model's name, "cvt13" or "small".
+        backbone: a timm model's name, "cvt13", "small", a repository on Hugging Face, or a folder with its files.
         in_channels: of the input. Pretrained first layers are adapted to it.
         out_channels: the number of classes.
         spatial_size: two or three lengths.
         volumes: how the 2D backbone takes three axes: "inflate" its kernels, or pool over "slices".
-        weights: of the 2D backbone: None (random), "pretrained" (downloaded), or a file that holds them.
+        weights: of the 2D backbone: None (random), "pretrained" (those that `backbone` names), or a file of them.
+            With None, nothing is downloaded and no file is read, whatever the other arguments are.
+        architecture: of a backbone from a repository or a folder, as `look_up` gives it or `config` stores it. It can
+            be left out where there are `weights`.
+
+    Example:
+        network = Classifier("facebook/dinov2-small", 1, 2, (224, 224), weights="pretrained")
     """
 
     mean: Tensor
@@ -37,13 +44,21 @@ class Classifier(nn.Module):
         spatial_size: Sequence[int],
         volumes: Literal["inflate", "slices"] = "slices",
         weights: str | None = None,
+        architecture: Architecture | dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._arguments = {"backbone": backbone, "in_channels": in_channels, "spatial_size": list(spatial_size)}
-        self._arguments["volumes"] = volumes
-        network: Any = create_backbone(backbone, in_channels, tuple(spatial_size[:2]), weights)
+        architecture = architecture_for(backbone, weights, architecture)
+        self._arguments: dict[str, Any] = {
+            "backbone": portable_name(backbone, architecture),
+            "in_channels": in_channels,
+            "spatial_size": list(spatial_size),
+            "volumes": volumes,
+        }
+        if architecture is not None:
+            self._arguments["architecture"] = architecture.model_dump(mode="json")
+        network: Any = create_backbone(backbone, in_channels, tuple(spatial_size[:2]), weights, architecture)
         for name in ("mean", "std"):
-            values = torch.tensor(getattr(network, "pretrained_cfg", IMAGENET)[name])
+            values = torch.tensor(getattr(network, "pretrained_cfg", IMAGENET)[name], dtype=torch.float32)
             values = values if in_channels == len(values) else values.mean().repeat(in_channels)
             self.register_buffer(name, values.view(-1, *[1] * len(spatial_size)))
         width = getattr(network, "head_hidden_size", None) or network.num_features
@@ -77,11 +92,27 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.backbone(self.normalize(images)))
 
-    def freeze(self, share: float) -> None:
-        """Stop training this share of the backbone's parameter tensors, counted from the input."""
-        parameters = list(self.backbone.parameters())
-        for parameter in parameters[: int(share * len(parameters))]:
+    def freeze(self, part: float | str) -> None:
+        """Stop training the start of the backbone.
+
+        Args:
+            part: a share of its parameter tensors, or words such as "2 stages" or "6 blocks", which include the stem.
+        """
+        if isinstance(part, str):
+            groups = self._stem_and_stages()[: 1 + int(part.split()[0])]
+            frozen = [parameter for group in groups for parameter in group]
+        else:
+            parameters = list(self.backbone.parameters())
+            frozen = parameters[: int(part * len(parameters))]
+        for parameter in frozen:
             parameter.requires_grad_(False)
+
+    def _stem_and_stages(self) -> list[list[nn.Parameter]]:
+        """The backbone's parameters, as timm's `group_matcher` groups them. Each block of a plain ViT is a stage."""
+        from timm.models import group_parameters
+
+        network: Any = self.backbone.network if isinstance(self.backbone, SlicePooling) else self.backbone
+        return list(group_parameters(network, network.group_matcher(coarse=True), return_values=True).values())
 
     @torch.no_grad()
     def start_at_prevalence(self, marks: np.ndarray) -> None:

@@ -19,7 +19,8 @@ State = dict[str, Tensor]
 
 MAX_PREFIXES = 6  # each one that is tried builds the backbone
 _SECOND_COPIES = ("student", "encoder_k", "momentum", "target", "ema")  # DINO is used through its teacher
-_AFTER_POOLING = ("head.norm.", "fc_norm.")  # self-supervised training often has no such layer
+_OPTIONAL = ("num_batches_tracked", "mask_token")  # neither has a part in any output
+_AFTER_POOLING = ("head.norm.", "fc_norm.", "pooler.layernorm.")  # self-supervised training often has no such layer
 
 
 class _Skipped:
@@ -96,8 +97,14 @@ def _load_results() -> Iterator[dict[nn.Module, Any]]:
         yield results
 
 
-def _misfit(network: nn.Module, names: Collection[str], missing: list[str], unexpected: list[str]) -> str | None:
+def _learned(network: nn.Module) -> dict[str, None]:
+    """The names of the tensors that a file must fill, in order."""
+    return dict.fromkeys(name for name in network.state_dict() if not name.endswith(_OPTIONAL))
+
+
+def misfit(network: nn.Module, missing: list[str], unexpected: list[str]) -> str | None:
     """Why a load does not count, if it does not: the backbone has gaps, or the file's network has more layers."""
+    names = _learned(network)
     if gaps := [name for name in missing if name in names and not name.startswith(_AFTER_POOLING)]:
         return f"it leaves {len(gaps)} of the {len(names)} tensors unfilled: {some(gaps)}"
     classifier = getattr(network, "pretrained_cfg", {}).get("classifier") or ()
@@ -116,7 +123,7 @@ def build_from_file(build: Callable[[State | None], nn.Module], path: Path, back
         backbone: its name, for messages.
     """
     state, random_state, problems = _read_checkpoint(path), torch.get_rng_state(), []
-    names = dict.fromkeys(name for name in build(None).state_dict() if not name.endswith("num_batches_tracked"))
+    names = _learned(build(None))
     for prefix, tensors in _candidates(state, names):
         torch.set_rng_state(random_state)  # so that the file's layout does not change what is drawn afterwards
         try:
@@ -126,7 +133,7 @@ def build_from_file(build: Callable[[State | None], nn.Module], path: Path, back
         except (RuntimeError, KeyError, ValueError, AssertionError, AttributeError, IndexError) as error:
             problems.append(" ".join(str(error).split())[:200])
             continue
-        if problem := _misfit(network, names, missing, unexpected):
+        if problem := misfit(network, missing, unexpected):
             problems.append(problem)
             continue
         source = f"'{prefix[:-1]}' in {path}" if prefix else path

@@ -9,7 +9,7 @@ screen:
   3d: {image_size: [64, 64, 16], max_steps: 120, labeled_batch: 8, unlabeled_batch: 8, learning_rate: 0.001}
 quick:
   backbone: convnext_tiny.fb_in22k
-  freeze: 0.345  # its first two stages
+  freeze: 2 stages
   image_size: 96
   max_steps: 300
   unlabeled_batch: 32
@@ -37,6 +37,7 @@ paper:
   image_size: 224
   max_epochs: 100
   learning_rate: 0.0001
+  limit_rate: false
   weight_decay: 0
   cosine: false
   balance: false

@@ -32,7 +32,7 @@ from monai_dtsc.training.settings import TrainSettings
 from monai_dtsc.training.stage import Stage
 
 log = logging.getLogger(__name__)
-PACKAGES = ("monai-dtsc", "monai", "torch", "pytorch-ignite", "timm", "numpy")
+PACKAGES = ("monai-dtsc", "monai", "torch", "pytorch-ignite", "timm", "transformers", "numpy")
 DEMONSTRATION = (
     "This is generated demonstration data, so its scores say nothing of real cases. "
     "To use your own, add --dataset_dir FOLDER."
@@ -146,5 +146,6 @@ class TrainingJob:
         log.info(
             f"Method {settings.method}, preset {settings.preset}: "
             f"{final.network_entry.get('backbone', type(final.network).__name__)} "
-            f"for {record['steps']} steps on {self.device}, in {record['precision']}."
+            f"for {record['steps']} steps on {self.device}, in {record['precision']}, "
+            f"at a learning rate of {record.get('optimizer', {}).get('learning_rate', settings.learning_rate):g}."
         )

@@ -1,13 +1,27 @@
 """The keys of train.json. docs/training.md describes each."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from monai_dtsc.arguments import Count, Positive, Share
 from monai_dtsc.data.settings import DataSettings, Location
-from monai_dtsc.model.files import is_trained_model
+from monai_dtsc.model.files import is_trained_model, trained_network
 from monai_dtsc.model.settings import ScoreSettings
+from monai_dtsc.networks.backbones import architecture_for, look_up
+from monai_dtsc.networks.encoders.architecture import Architecture
+
+
+def _checked_stages(part: float | str) -> float | str:
+    if isinstance(part, str) and not re.fullmatch(r"\d+ +(stage|block)s?", part):
+        raise ValueError('give a share below 1, or words such as "2 stages"')
+    return part
+
+
+ShareOrStages = Annotated[
+    Annotated[float, Field(ge=0, lt=1)] | str, Field(union_mode="left_to_right"), AfterValidator(_checked_stages)
+]
 
 
 class TrainSettings(DataSettings, ScoreSettings):
@@ -34,8 +48,9 @@ class TrainSettings(DataSettings, ScoreSettings):
     unlabeled_batch: Count = 48
     balance: bool | Share = True
     start_at_prevalence: bool = False
-    freeze: Annotated[float, Field(ge=0, lt=1)] = 0
+    freeze: ShareOrStages = 0.0
     learning_rate: Positive = 1e-3
+    limit_rate: bool = True
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     cosine: bool = True
     validations: Count | None = None
@@ -58,6 +73,14 @@ class TrainSettings(DataSettings, ScoreSettings):
     def trained_model(self) -> str | None:
         """The run or export that is fine-tuned, if `weights` names one."""
         return self.weights if self.weights and is_trained_model(self.weights) else None
+
+    @property
+    def architecture(self) -> Architecture | None:
+        """That of a backbone from Hugging Face or from a folder. A model that is fine-tuned brings its own."""
+        stored = trained_network(self.trained_model) if self.trained_model else {}
+        if stored.get("backbone") == self.backbone:
+            return architecture_for(self.backbone, None, stored.get("architecture"))
+        return look_up(self.backbone)
 
     @property
     def backbone_weights(self) -> str | None:
