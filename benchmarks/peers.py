@@ -16,7 +16,7 @@ from PIL import Image
 from torchvision import transforms as vision
 from works import CLASSES, DEVICE, Work, timed
 
-from monai_dtsc.handlers.batches import endless
+from monai_dtsc.handlers.inputs.batches import endless
 from monai_dtsc.networks import Classifier
 from monai_dtsc.networks.tap import plain
 

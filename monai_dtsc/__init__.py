@@ -7,6 +7,7 @@ __version__ = "0.4.0"
 
 _HOMES = {
     "SemiSupervisedHandler": "handlers",
+    "TrainingLoop": "handlers",
     "check": "apps.check",
     "compare": "apps.study",
     "export": "apps.export",

@@ -1,7 +1,8 @@
-"""The building blocks of a method, as handlers for MONAI's `SupervisedTrainer`."""
+"""The building blocks of a method, for MONAI's `SupervisedTrainer` and for any other loop."""
 
 from monai_dtsc.handlers.clock import CosineScheduleHandler, progress, total_steps
 from monai_dtsc.handlers.heads import HeadsHandler
+from monai_dtsc.handlers.loop import TrainingLoop
 from monai_dtsc.handlers.method import SemiSupervisedHandler
 from monai_dtsc.handlers.method_bases import WithStrongViews, WithTeacher
 from monai_dtsc.handlers.queues import MemoryBankHandler, QueueHandler, ReferencePoolHandler
@@ -21,6 +22,7 @@ __all__ = [
     "RunningMean",
     "SemiSupervisedHandler",
     "Step",
+    "TrainingLoop",
     "Values",
     "WithStrongViews",
     "WithTeacher",

@@ -13,13 +13,14 @@ def total_steps(engine: Engine) -> int:
     if state.max_iters is not None:
         return state.max_iters
     if state.epoch_length is None or state.max_epochs is None:
-        raise InputError("The training loader has no length. Give the trainer an epoch_length.")
+        raise InputError("The training loader has no length. Give the trainer or the TrainingLoop an epoch_length.")
     return state.epoch_length * state.max_epochs
 
 
 def progress(engine: Engine) -> float:
-    """The share of the run that lies before the current step."""
-    return (engine.state.iteration - 1) / total_steps(engine)
+    """The share of the run that lies before the current step. A loop that goes on for longer stays at the last."""
+    total = total_steps(engine)
+    return (min(engine.state.iteration, total) - 1) / total
 
 
 def run_decay(published: float, steps: float) -> float:

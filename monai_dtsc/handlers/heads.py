@@ -16,6 +16,8 @@ from monai_dtsc.networks import unwrap
 
 
 def _optimizer_steps_now(engine: Any) -> bool:
+    if hasattr(engine.state, "optimizer_steps_now"):  # a TrainingLoop has seen it
+        return engine.state.optimizer_steps_now
     place = (engine.state.iteration - 1) % engine.state.epoch_length + 1
     return place % engine.accumulation_steps == 0 or place == engine.state.epoch_length
 
@@ -101,6 +103,10 @@ class HeadsHandler(StatefulHandler):
         """Keep the modules as they are, and free their optimizer."""
         self.pieces.pop("optimizer", None)
 
+    def zero_grad(self) -> None:
+        if "optimizer" in self.pieces:
+            self.pieces["optimizer"].zero_grad(set_to_none=True)  # or Adam would go on moving an idle head
+
     def _step(self, engine: Any) -> None:
         if "optimizer" not in self.pieces or not _optimizer_steps_now(engine):
             return
@@ -117,4 +123,4 @@ class HeadsHandler(StatefulHandler):
             engine.scaler.step(optimizer)
         else:
             optimizer.step()
-        optimizer.zero_grad(set_to_none=True)  # or Adam would go on moving an idle head
+        self.zero_grad()

@@ -1,8 +1,9 @@
-"""The wiring between a semi-supervised method and an unmodified `SupervisedTrainer`."""
+"""The base of every method: its part in a training step, and the wiring to an unmodified `SupervisedTrainer`."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, fields
+from functools import partial
 from typing import Annotated, Any, ClassVar, Protocol, get_args, get_origin
 
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 
 from monai_dtsc.arguments import Share, checked
 from monai_dtsc.errors import InputError
-from monai_dtsc.handlers.batches import endless, first_rows, with_images
+from monai_dtsc.handlers.inputs.batches import endless, first_rows, prepare
+from monai_dtsc.handlers.inputs.further import FurtherInputs
 from monai_dtsc.handlers.stateful import StatefulHandler
 from monai_dtsc.handlers.step import Step
 from monai_dtsc.handlers.teacher import EMATeacherHandler
@@ -25,9 +27,10 @@ from monai_dtsc.tasks.recognition import STOCK_LOSSES, recognize, refuse_masks
 from monai_dtsc.transforms import default_perturbation
 
 
-def _same_random_state(step: Step) -> AbstractContextManager[Any]:
+def _same_random_state(engine: Any) -> AbstractContextManager[Any]:
     """Leaves torch's random state as it was."""
-    return torch.random.fork_rng([step.images.device] if step.images.is_cuda else [])
+    device = engine.state.device
+    return torch.random.fork_rng([device] if device is not None and device.type == "cuda" else [])
 
 
 class Companion(Protocol):
@@ -49,12 +52,14 @@ class SemiSupervisedHandler(StatefulHandler):
     and returns named losses from `loss_terms`.
 
     Each step it appends unlabelled rows to the batch and perturbs all rows. After the one forward pass it hands the
-    labelled rows back, so the user's loss, metrics and handlers see what they saw before.
+    labelled rows back, so the user's loss, metrics and handlers see what they saw before. That is `widen`,
+    `narrow` and `add_losses`. `attach` has a `SupervisedTrainer` call them, and `TrainingLoop` calls them in any loop.
 
     Args:
         unlabeled_loader: yields what the trainer's loader yields; labels in it are never read.
         perturb: any MONAI transform. The default suits normalised 2D and 3D input.
-        feature_layer: the layer whose input is a case's features. The default is the last `Linear`.
+        feature_layer: the layer whose input is a case's features. The default is the last `Linear`, and with further
+            inputs the last that the images reach.
         image_key: where a dictionary batch holds its images.
         seed: of the views. The default is torch's seed when training starts.
         task: what the outputs mean. The default is told from the trainer's loss and labels, at the first step.
@@ -108,6 +113,7 @@ class SemiSupervisedHandler(StatefulHandler):
         self.companions: dict[str, Companion] = {}
         self.rows_trained = 0
         self.takes_committee = False
+        self.further_inputs = FurtherInputs()
         self._built = False
         self._tap: FeatureTap | None = None
         self._unlabeled: Iterator[Any] | None = None
@@ -169,7 +175,7 @@ class SemiSupervisedHandler(StatefulHandler):
         elif type(loss) in STOCK_LOSSES:
             found = STOCK_LOSSES[type(loss)]()
         else:
-            with torch.no_grad(), _same_random_state(step):  # a trial on a copy leaves training as it would have been
+            with torch.no_grad(), _same_random_state(step.engine):  # a trial on a copy leaves training as it was
                 view = step.view(0)
                 prediction = step.infer(clean_copy(step.network).train(), view)
                 found = recognize(loss, first_rows(prediction, step.labeled, len(view)), labels)
@@ -182,72 +188,102 @@ class SemiSupervisedHandler(StatefulHandler):
                 )
             self._take(found)
 
-    def attach(self, engine: Engine) -> None:
-        self._attach_parts(engine)
-        engine.add_event_handler(Events.ITERATION_STARTED, self._widen)
-        engine.add_event_handler(IterationEvents.FORWARD_COMPLETED, self._narrow)
-        engine.add_event_handler(IterationEvents.LOSS_COMPLETED, self._add_losses)
-        engine.add_event_handler(Events.COMPLETED, self._finish)
-
-    def _attach_parts(self, engine: Engine, but: Container[str] = ()) -> None:
+    def attach_parts(self, engine: Engine, but: Container[str] = ()) -> None:
         for name, piece in self.pieces.items():
             if isinstance(piece, StatefulHandler) and name not in but:
                 piece.attach(engine)
 
-    def _widen(self, engine: Any) -> None:
-        starting = self._tap is None
-        if starting:
-            self.seed = torch.initial_seed() if self.seed is None else self.seed
-            if self.unlabeled_loader is not None:
-                self._unlabeled = endless(self.unlabeled_loader, engine.state.iteration - 1)
-        self._step = step = Step(self, engine, self._unlabeled and next(self._unlabeled))
-        if starting:
-            self._settle_task(step)
-            self._tap = FeatureTap(step.network, self.feature_layer)
+    def _first_step(self, engine: Any) -> Step:
+        """Start the unlabelled loader, and find out what the network takes and what its outputs mean."""
+        self.seed = torch.initial_seed() if self.seed is None else self.seed
+        if self.unlabeled_loader is not None:
+            self._unlabeled = endless(self.unlabeled_loader, engine.state.iteration - 1)
+            with _same_random_state(engine):
+                self.further_inputs = FurtherInputs.find(engine.state.batch, self.image_key, partial(prepare, engine))
+        step = self._next_step(engine)
+        self._settle_task(step)
+        if self.further_inputs and self.feature_layer is None:
+            with _same_random_state(engine):
+                self.feature_layer = step.last_image_layer()
+        self._tap = FeatureTap(step.network, self.feature_layer)
+        return step
+
+    def _next_step(self, engine: Any) -> Step:
+        return Step(self, engine, self._unlabeled and next(self._unlabeled))
+
+    def widen(self, engine: Any) -> Any:
+        """Begin a step on `engine.state.batch`. Returns the batch for the forward pass, which has the method's rows."""
+        self._step = step = self._first_step(engine) if self._tap is None else self._next_step(engine)
         for name, companion in self.companions.items():
             if name not in self.pieces:
                 self.keep(name, companion).start(engine)
-        step.student_view = self.student_input(step)
-        engine.state.batch = with_images(step.batch, self.image_key, step.student_view)
+        return step.student_batch(self.student_input(step))
 
-    def _narrow(self, engine: Any) -> None:
+    def narrow(self, prediction: Any) -> Any:
+        """Take what the network returned for that batch. Returns the same for the labelled rows."""
         assert self._tap is not None
-        step, output = self._step, engine.state.output
-        step.student = self._tap.read(output[CommonKeys.PRED])
+        step = self._step
+        device = step.images.device.type
+        step.autocast = {"enabled": torch.is_autocast_enabled(device), "dtype": torch.get_autocast_dtype(device)}
+        step.student = self._tap.read(prediction)
         if step.student.logits.shape[1] < self.task.min_classes:
             raise InputError(
                 "The network has one output, and the softmax of one logit is always 1. Use a sigmoid loss with "
                 "multi_label=True, or give the network one output for each class."
             )
-        output[CommonKeys.PRED] = first_rows(output[CommonKeys.PRED], step.labeled, len(step.student_view))
-        engine.state.batch = step.batch
-        output[CommonKeys.IMAGE] = step.prepared[0]
+        return first_rows(prediction, step.labeled, len(step.student_view))
 
-    def _add_losses(self, engine: Any) -> None:
-        step, output = self._step, engine.state.output
+    def add_losses(self, supervised: Tensor) -> Tensor:
+        """Take the user's loss on the labelled rows. Returns the whole loss of the step."""
+        step = self._step
         del self._step
-        device = step.images.device.type
-        step.autocast = {"enabled": torch.is_autocast_enabled(device), "dtype": torch.get_autocast_dtype(device)}
-        step.supervised = plain(output[CommonKeys.LOSS]).float()
+        step.supervised = plain(supervised).float()
         if not self._built:
             self._built = True
             attached = set(self.pieces)
-            with _same_random_state(step):  # a resumed run builds at another step
+            with _same_random_state(step.engine):  # a resumed run builds at another step
                 self.build(step)
-            self._attach_parts(engine, but=attached)
-        with torch.autocast(device, enabled=False):
+            self.attach_parts(step.engine, but=attached)
+        with torch.autocast(step.images.device.type, enabled=False):
             terms = self.loss_terms(step)
             for companion in self.companions.values():
                 terms = terms | companion.loss_terms(step)
         self.rows_trained += len(step.images) if self.trains_on_unlabeled(step) else step.labeled
-        output[CommonKeys.LOSS] = sum(terms.values(), step.supervised)
         self.terms = {name: term.detach() for name, term in {"supervised": step.supervised, **terms}.items()}
-        output.update(self.terms)
+        return sum(terms.values(), step.supervised)
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
+        """Take the hook off the network, and stop the unlabelled loader."""
         if self._tap is not None:
             self._tap.remove()
         self._tap = self._unlabeled = None
+
+    def attach(self, engine: Engine) -> None:
+        if not hasattr(engine, "prepare_batch"):
+            raise InputError(
+                f"{type(self).__name__} attaches only to MONAI's SupervisedTrainer. With Ignite, make loop = "
+                "monai_dtsc.TrainingLoop(method, network, optimizer, loss_function, loader, max_epochs), and trainer = "
+                "create_supervised_trainer(network, optimizer, loop.loss, model_fn=lambda *_: "
+                "loop.forward(trainer.state.batch))."
+            )
+        self.attach_parts(engine)
+        engine.add_event_handler(Events.ITERATION_STARTED, self._iteration_started)
+        engine.add_event_handler(IterationEvents.FORWARD_COMPLETED, self._forward_completed)
+        engine.add_event_handler(IterationEvents.LOSS_COMPLETED, self._loss_completed)
+        engine.add_event_handler(Events.COMPLETED, self.finish)
+
+    def _iteration_started(self, engine: Any) -> None:
+        engine.state.batch = self.widen(engine)
+
+    def _forward_completed(self, engine: Any) -> None:
+        output = engine.state.output
+        output[CommonKeys.PRED] = self.narrow(output[CommonKeys.PRED])
+        engine.state.batch, output[CommonKeys.IMAGE] = self._step.batch, self._step.prepared[0]
+
+    def _loss_completed(self, engine: Any) -> None:
+        output = engine.state.output
+        output[CommonKeys.LOSS] = self.add_losses(output[CommonKeys.LOSS])
+        output.update(self.terms)
 
     def state_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, "seed": self.seed, "rows_trained": self.rows_trained, "parts": super().state_dict()}

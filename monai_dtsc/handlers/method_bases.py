@@ -55,5 +55,6 @@ class WithStrongViews(SemiSupervisedHandler):
     def strong_view(self, step: Step, number: int, labeled_too: bool = False) -> Tensor:
         """`step.view(number)` of the unlabelled rows, perturbed further."""
         view = step.view(number) if labeled_too else step.unlabeled_view(number)
-        layout = step.layout if labeled_too else step.layout.rows(slice(step.labeled, None))
-        return make_view(self._strong, view, step.seed_for("strong", number), layout)
+        rows = step.all_rows if labeled_too else step.unlabeled_rows
+        strong = make_view(self._strong, view, step.seed_for("strong", number), step.layout.rows(rows))
+        return step.showing(strong, rows)

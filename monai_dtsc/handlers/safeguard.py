@@ -3,11 +3,13 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from monai_dtsc.handlers.heads import HeadsHandler
 from monai_dtsc.handlers.step import Step
 from monai_dtsc.handlers.teacher import EMATeacherHandler
 from monai_dtsc.networks import clean_copy
+from monai_dtsc.networks.tap import plain
 
 LABELS_ALONE = "labels alone"
 BASELINE_DECAY = 0.9
@@ -27,8 +29,9 @@ class SafeguardHandler(HeadsHandler):
         self.pieces["optimizer"].register_step_post_hook(lambda *_: self.average.update(engine.state.iteration))
 
     def loss_terms(self, step: Step) -> dict[str, Tensor]:
-        logits = step.run(self["baseline"], step.view(0, images=step.images[: step.labeled])).logits
-        return {"labels_alone": step.engine.loss_function(logits, step.labels)}
+        prediction = step.infer(self["baseline"], step.view(0, images=step.labeled_images))
+        loss = step.engine.loss_function(tree_map_only(Tensor, Tensor.float, prediction), step.prepared[1])
+        return {"labels_alone": plain(loss).mean()}
 
     def networks(self) -> dict[str, nn.Module]:
         return {f"{LABELS_ALONE}, averaged": self.average.network, LABELS_ALONE: self["baseline"]}

@@ -13,8 +13,8 @@ from torch.utils.data import Subset
 from monai_dtsc import ranks
 from monai_dtsc.arguments import Count, Share
 from monai_dtsc.handlers import Step, Values, WithTeacher
-from monai_dtsc.handlers.batches import images_of, labels_of
-from monai_dtsc.handlers.cases import Cases
+from monai_dtsc.handlers.inputs.batches import labels_of
+from monai_dtsc.handlers.inputs.cases import Cases
 from monai_dtsc.losses.consistency import cross_entropy
 from monai_dtsc.transforms.perturb import per_row
 
@@ -77,7 +77,7 @@ class ACPLHandler(WithTeacher):
         """The teacher's unit features and probabilities for unperturbed cases."""
         outputs = []
         for indices in torch.arange(len(cases)).split(len(step.images)):
-            images = images_of(cases.batch(indices), self.image_key).to(step.images)
+            images, _ = step.joined([cases.batch(indices)])
             outputs.append([part.cpu() for part in self.teach(step, images)])
         logits, features = map(torch.cat, zip(*outputs, strict=True))
         return F.normalize(features), self.task.choices(logits).exp()

@@ -42,11 +42,13 @@ class CoTrainingHandler(SemiSupervisedHandler):
             guesses = self.task.choices(logits[step.labeled :])
             return self.task(logits[: step.labeled], step.labels) + pseudo_label_loss(guesses, guesses, 0)
 
-        return view + self.epsilon * spread(view) * step.slope(network, view, loss).sign()
+        change = self.epsilon * spread(view) * step.slope(network, view, loss).sign()
+        return step.showing(view + change, step.all_rows)
 
     def loss_terms(self, step: Step) -> dict[str, Tensor]:
         networks, labeled = [step.network, self.others["network2"]], step.labeled
-        views = [step.student_view, torch.cat([step.view(1)[:labeled], step.student_view[labeled:]])]
+        second = torch.cat([step.view(1)[:labeled], step.student_view[labeled:]])
+        views = [step.student_view, step.showing(second, step.all_rows)]
         logits = step.run(networks[1], views[1]).logits
         said = [self.task.choices(step.student.logits), self.task.choices(logits)]
         resisted = [

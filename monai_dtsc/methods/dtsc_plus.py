@@ -62,7 +62,7 @@ class DTSCPlusHandler(WithTeacher):
         return step.progress >= self.warm_up
 
     def student_input(self, step: Step) -> Tensor:
-        labeled = step.view(0, images=step.images[: step.labeled])
+        labeled = step.view(0, images=step.labeled_images)
         return torch.cat([labeled, step.unlabeled_view(0)]) if self.trains_on_unlabeled(step) else labeled
 
     def _train_colleagues(self, step: Step) -> dict[str, Tensor]:
@@ -77,7 +77,8 @@ class DTSCPlusHandler(WithTeacher):
             return self._train_colleagues(step)
         self.others.stop()
         logits, features = (rows[step.labeled :] for rows in step.student)
-        teacher, view = self.teach(step, step.unlabeled_view(1)), step.student_view[step.labeled :]
+        teacher = self.teach(step, step.unlabeled_view(1))
+        view = step.showing(step.student_view[step.labeled :], step.unlabeled_rows)
         with torch.no_grad():
             outputs = [teacher, *(step.run(other, view, track=False) for other in self._asked(step))]
         opinion = sharpened_mean(torch.stack([self.task.choices(output.logits) for output in outputs]), 1)

@@ -77,7 +77,8 @@ class ESLHandler(WithTeacher, WithStrongViews):
 
     def loss_terms(self, step: Step) -> dict[str, Tensor]:
         student, labeled = step.student, step.labeled
-        teacher = self.teach(step, torch.cat([step.student_view[:labeled], step.unlabeled_view(0)]))
+        weak = torch.cat([step.student_view[:labeled], step.unlabeled_view(0)])
+        teacher = self.teach(step, step.showing(weak, step.all_rows))
         guess = teacher.logits[labeled:].softmax(dim=1)
         keys = F.normalize(self.teacher.pieces["projector"](teacher.features))
         taught = F.cross_entropy(student.logits[labeled:], soft_label(guess, self.threshold))

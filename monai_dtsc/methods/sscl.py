@@ -53,6 +53,7 @@ class SSCLHandler(WithTeacher, WithStrongViews):
 
     def loss_terms(self, step: Step) -> dict[str, Tensor]:
         said, views = step.student.logits.softmax(dim=1), torch.cat([self.strong_view(step, n, True) for n in (1, 2)])
+        views = step.showing(views, step.all_rows, step.all_rows)
         queries = self.heads["predictor"](self.heads["projector"](step.run(step.network, views, track=False).features))
         keys = self.teacher.pieces["projector"](self.teach(step, views).features)
         queries, keys = (F.normalize(rows).clamp(EDGE, 1 - EDGE).unflatten(0, (2, -1)) for rows in (queries, keys))

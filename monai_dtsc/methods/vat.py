@@ -39,14 +39,14 @@ class VATHandler(SemiSupervisedHandler):
         view = step.student_view
         length = (self.epsilon or (6.0 if self.task.exclusive else 2.0)) * spread(view)
         start = _unit(Draws(step.seed_for("vat"), view).normal(*view.shape[1:]))
-        slope = step.slope(
-            step.network, view + PROBE * length * start, lambda logits: kl_divergence(clean, self.task.choices(logits))
-        )
+        nearby = step.showing(view + PROBE * length * start, step.all_rows)
+        slope = step.slope(step.network, nearby, lambda logits: kl_divergence(clean, self.task.choices(logits)))
         return length * _unit(slope)
 
     def loss_terms(self, step: Step) -> dict[str, Tensor]:
         clean = self.task.choices(step.student.logits)
-        changed = step.run(step.network, step.student_view + self.adversarial_change(step, clean), track=False)
+        view = step.showing(step.student_view + self.adversarial_change(step, clean), step.all_rows)
+        changed = step.run(step.network, view, track=False)
         return {
             "adversarial": self.weight
             * linear_ramp(step.progress, self.ramp)

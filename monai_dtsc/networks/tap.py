@@ -74,6 +74,8 @@ class FeatureTap:
     def read(self, prediction: Any) -> Output:
         """Pair the result of the pass that has just run with its features. Feature maps are averaged over space."""
         logits, features, self._features = as_rows(logits_of(prediction)), self._features, None
+        if features is not None and len(features) == 1 == logits.shape[1]:  # squeeze() drops the axis of a single case
+            logits = logits.T
         if features is None or len(features) != len(logits):
             raise InputError(
                 f"Layer '{self.layer}' did not get one row of features a case. Set feature_layer to a layer that does, "

@@ -13,6 +13,7 @@ from monai_dtsc.transforms.perturb import (
 )
 from monai_dtsc.transforms.preprocess import Preprocess
 from monai_dtsc.transforms.strong import RandBatchCutout, RandBatchSharpness, RandBatchSomeOf, strong_perturbation
+from monai_dtsc.transforms.unlabeled import for_unlabeled
 from monai_dtsc.transforms.views import make_view
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "ReadCased",
     "SliceWise",
     "default_perturbation",
+    "for_unlabeled",
     "make_view",
     "strong_perturbation",
 ]

@@ -1,16 +1,20 @@
 """Reading and replacing the images in whatever a user's loader yields."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DistributedSampler
 
 from monai_dtsc.errors import InputError
 from monai_dtsc.networks.tap import plain
 from monai_dtsc.transforms.layout import SPACING_KEY, spacing_of
+
+Place = tuple[Any, ...]  # the keys and positions that lead to an entry of a batch
 
 
 def _image_key(batch: Any, key: str) -> Any:
@@ -24,8 +28,15 @@ def _image_key(batch: Any, key: str) -> Any:
     return candidates[0]
 
 
+def image_place(batch: Any, key: str) -> Place:
+    if not isinstance(batch, Mapping | list | tuple):
+        return ()
+    outer = _image_key(batch, key)
+    return (outer, *image_place(batch[outer], key))
+
+
 def _stored_images(batch: Any, key: str) -> Tensor:
-    return batch if isinstance(batch, Tensor) else batch[_image_key(batch, key)]
+    return reduce(getitem, image_place(batch, key), batch)
 
 
 def images_of(batch: Any, key: str) -> Tensor:
@@ -65,8 +76,31 @@ def first_rows(prediction: Any, count: int, rows: int) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor[:count] if tensor.shape[:1] == (rows,) else tensor, prediction)
 
 
-def with_images(batch: Any, key: str, images: Tensor) -> Any:
-    return {**batch, _image_key(batch, key): images} if isinstance(batch, Mapping) else [images, *batch[1:]]
+def _with_entry(batch: Any, place: Place, value: Any) -> Any:
+    if not place:
+        return value
+    changed: Any = dict(batch) if isinstance(batch, Mapping) else list(batch)
+    changed[place[0]] = _with_entry(batch[place[0]], place[1:], value)
+    return batch._make(changed) if hasattr(batch, "_make") else changed  # a named tuple keeps its names
+
+
+def with_entries(batch: Any, entries: Mapping[Place, Any]) -> Any:
+    """A copy of the batch with other entries in these places."""
+    for place, value in entries.items():
+        batch = _with_entry(batch, place, value)
+    return batch
+
+
+def prepare(engine: Any, batch: Any) -> Any:
+    """The batch as the trainer's own `prepare_batch` gives it."""
+    return engine.prepare_batch(batch, engine.state.device, engine.non_blocking, **engine.to_kwargs)
+
+
+def infer(engine: Any, network: nn.Module, batch: Any) -> Any:
+    """What any network returns for the batch, with the trainer's own `prepare_batch` and inferer."""
+    inputs, _, *rest = prepare(engine, batch)
+    args, kwargs = rest or ((), {})
+    return engine.inferer(inputs, network, *args, **kwargs)
 
 
 def endless(loader: Iterable[Any], step: int) -> Iterator[Any]:
