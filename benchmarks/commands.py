@@ -18,3 +18,16 @@ def bundle_command(config: Path, run_id: str = "training", **keys: Any) -> list[
 
 def metrics_of(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "metrics.json").read_text())
+
+
+def pipeline_of(bundle: str, **keys: Any) -> Any:
+    """A bundle's final stage, set up as the bundle command sets it up, for a benchmark that runs the trainer itself."""
+    from monai_dtsc.apps.training import open_bundle
+    from monai_dtsc.training.fit import prepare
+    from monai_dtsc.training.pipeline import Pipeline
+    from monai_dtsc.training.process import reuse_freed_memory
+
+    pipeline = Pipeline(open_bundle(bundle, keys))
+    prepare(pipeline)
+    reuse_freed_memory()
+    return pipeline

@@ -13,8 +13,7 @@ from collections import defaultdict
 
 import pandas as pd
 import torch
-from commands import BUNDLES
-from monai.bundle import create_workflow
+from commands import pipeline_of
 from torch import Tensor
 
 from monai_dtsc.handlers import Step
@@ -31,9 +30,9 @@ def effective_rank(features: Tensor) -> float:
 
 def diagnose(bundle: str, data: str, name: str, seed: int) -> dict[str, float]:
     keys = {"dataset_dir": data, "method": name, "seed": seed, "label_fraction": 0.1, "preset": "screen"}
-    workflow = create_workflow(config_file=str(BUNDLES / bundle / "train.json"), **keys)
-    job, method = map(workflow.parser.get_parsed_content, ("job", "method_handler"))
-    trainer, loss_terms, ratios = workflow.trainer, method.loss_terms, defaultdict(list)
+    pipeline = pipeline_of(bundle, **keys)
+    stage, method = pipeline.stage, pipeline.method
+    trainer, loss_terms, ratios = pipeline.trainer, method.loss_terms, defaultdict(list)
     parameters = [each for each in trainer.network.parameters() if each.requires_grad]
 
     def length(loss: Tensor) -> float:
@@ -49,11 +48,10 @@ def diagnose(bundle: str, data: str, name: str, seed: int) -> dict[str, float]:
         return terms
 
     method.loss_terms = watched
-    job.speed_up(trainer)
-    trainer.state.max_epochs, trainer.state.max_iters = None, job.settings.max_steps
+    trainer.state.max_epochs, trainer.state.max_iters = None, stage.settings.max_steps
     trainer.run()
 
-    features = forward(trainer.network, job.cohort.dataset(job.cohort.side("val", True)), None).features
+    features = forward(trainer.network, stage.cohort.dataset(stage.cohort.side("val", True)), None).features
     distances = torch.pdist(features / features.norm(dim=1, keepdim=True)).square() / 2
     return {
         "spread: mean cosine distance": distances.mean().item(),

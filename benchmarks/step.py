@@ -21,9 +21,8 @@ from typing import Any
 
 import pandas as pd
 import torch
-from commands import BUNDLES
+from commands import pipeline_of
 from ignite.engine import Events
-from monai.bundle import create_workflow
 from peers import Files, monai_datasets, monai_dtsc_step, semilearn_step
 from works import CLASSES, DEVICE, WORKS, Stopwatch, Work, timed
 
@@ -42,9 +41,7 @@ def ours(work: Work, files: Files, method: str = "dtsc", **keys: Any) -> float:
     keys |= {"backbone": work.backbone, "pretrained": False, "volumes": "inflate", "image_size": work.size}
     keys |= {"labeled_batch": work.labeled, "unlabeled_batch": work.unlabeled, "max_steps": 10**6}
     keys |= {"labels": str(folder / "labels.csv"), "cache_dir": str(folder.parent / "cache")}
-    workflow, watch = create_workflow(config_file=str(BUNDLES / "isic" / "train.json"), **keys), Stopwatch(work)
-    trainer = workflow.trainer
-    workflow.parser.get_parsed_content("job").speed_up(trainer)
+    trainer, watch = pipeline_of("isic", **keys).trainer, Stopwatch(work)
     trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: watch() and trainer.terminate())
     trainer.run()
     return watch.rows_per_second

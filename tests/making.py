@@ -86,6 +86,13 @@ def cohort(folder, size=16, **keys):
     return load_cohort(DataSettings.of({"dataset_dir": folder, "cross_fit": False, **keys}), lambda dims: size)
 
 
+def decide(probabilities, thresholds):
+    """The likeliest class or, with thresholds, every finding that reaches its own."""
+    if thresholds is not None:
+        return probabilities >= np.asarray(thresholds)
+    return probabilities.argmax(axis=1)[:, None] == np.arange(probabilities.shape[1])
+
+
 def labels_of(found):
     return dict(zip(found.cases["image"], found.cases["label"], strict=True))
 

@@ -19,13 +19,6 @@ _PER_CLASS = ("auc", "auprc", "precision", "recall", "f1", "specificity", "sensi
 Estimate = tuple[float, np.ndarray] | None  # a score and its interval; None if it is undefined
 
 
-def decide(probabilities: np.ndarray, thresholds: Sequence[float] | None) -> np.ndarray:
-    """(cases, classes) of bool: the likeliest class or, with thresholds, every finding that reaches its own."""
-    if thresholds is not None:
-        return probabilities >= np.asarray(thresholds)
-    return probabilities.argmax(axis=1)[:, None] == np.arange(probabilities.shape[1])
-
-
 def mean_auc(probabilities: np.ndarray, marks: np.ndarray) -> float:
     """Return the mean AUC of the classes for which it is defined, or NaN if there are none."""
     with warnings.catch_warnings(action="ignore"):
@@ -78,7 +71,7 @@ def _calibration_error(
 ) -> Estimate:
     """Measure it for each case's likeliest class, or else for each finding."""
     if exclusive:
-        likeliest = decide(probabilities, None)
+        likeliest = (np.arange(len(marks)), probabilities.argmax(axis=1))
         confidence, marks = probabilities[likeliest][:, None], marks[likeliest][:, None]
     else:
         known = (marks >= 0).any(axis=0)

@@ -3,7 +3,8 @@ import pytest
 from pytest import approx
 from scipy import special, stats
 
-from monai_dtsc.metrics import decide, score
+from monai_dtsc.metrics import score
+from tests.making import decide
 
 SCORES = ("auc", "auprc", "accuracy", "balanced_accuracy", "precision", "recall", "f1", "specificity")
 

@@ -7,9 +7,10 @@ from sklearn import metrics as reference
 
 from monai_dtsc.apps.study.plan import Arm
 from monai_dtsc.apps.study.summary import compare_scores, first_line
-from monai_dtsc.metrics import by_patient, decide, scores
+from monai_dtsc.metrics import by_patient, scores
 from monai_dtsc.metrics.novelty import Novelty
 from monai_dtsc.metrics.paired import holm, paired_test
+from tests.making import decide
 
 
 def score(probabilities, marks, patients, classes, thresholds=None):
