@@ -26,7 +26,13 @@ def saved_step(folder: Path) -> int:
 def kill_and_resume(scratch: Path, kills: int) -> None:
     def command(name: str) -> list[str]:
         return bundle_command(
-            CONFIG, output_dir=scratch / name, max_steps=STEPS, checkpoint_minutes=0, device="cpu", method="dtsc"
+            CONFIG,
+            output_dir=scratch / name,
+            max_steps=STEPS,
+            checkpoint_minutes=0,
+            device="cpu",
+            method="dtsc",
+            cross_fit=False,
         )
 
     chance, folder, stops, torn = random.Random(0), scratch / "killed", [], 0
@@ -59,7 +65,9 @@ def kill_and_resume(scratch: Path, kills: int) -> None:
 
 
 def watch_memory(scratch: Path) -> None:
-    command = bundle_command(CONFIG, output_dir=scratch / "long", max_steps=5000, device="cpu", method="dtsc")
+    command = bundle_command(
+        CONFIG, output_dir=scratch / "long", max_steps=5000, device="cpu", method="dtsc", cross_fit=False
+    )
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         for line in process.stdout or ():
             if line.startswith("Step") and " of " in line and int(line.split()[1]) % 500 == 0:

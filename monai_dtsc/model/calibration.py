@@ -30,7 +30,7 @@ class Calibration(BaseModel):
     """What calibration.json holds. The lists follow the classes."""
 
     fitted: bool  # whether there were enough held-out patients for a temperature
-    temperature: float
+    temperature: list[float]
     offsets: list[float]  # the calibrated logits are logits / temperature + offsets
     prevalence: list[float] | None  # at which the probabilities hold
     coverage: float
@@ -48,7 +48,7 @@ class Calibration(BaseModel):
         rule = task.plain_rule(classes)
         return cls(
             fitted=False,
-            temperature=1,
+            temperature=[1.0] * classes,
             offsets=zeros,
             prevalence=None,
             coverage=1,
@@ -58,12 +58,13 @@ class Calibration(BaseModel):
         )
 
     def apply(self, logits: Tensor) -> Tensor:
-        return logits.double() / self.temperature + torch.tensor(self.offsets, dtype=torch.float64)
+        return logits.double() / torch.tensor(self.temperature).double() + torch.tensor(self.offsets).double()
 
-    def after(self, scale: float, shift: Tensor) -> Self:
+    def after(self, scale: Tensor, shift: Tensor) -> Self:
         """The same calibration, for a network whose logits must first become scale * logits + shift."""
         offsets = shift.double().numpy() / self.temperature + self.offsets
-        return self.model_copy(update={"temperature": self.temperature / scale, "offsets": offsets.tolist()})
+        temperature = self.temperature / scale.double().numpy()
+        return self.model_copy(update={"temperature": temperature.tolist(), "offsets": offsets.tolist()})
 
 
 @dataclass
@@ -129,7 +130,7 @@ def fit_calibration(
         doubt_limit = max(DOUBT_LIMIT, float(np.quantile(doubts, 1 - MAX_REVIEWED)))
     return Calibration(
         fitted=scaling.fitted,
-        temperature=scaling.temperature,
+        temperature=[scaling.temperature] * len(offsets),
         offsets=offsets.tolist(),
         prevalence=site.tolist(),
         coverage=coverage,

@@ -154,7 +154,7 @@ def read_model(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         count, thresholds = len(model["classes"]), model.pop("thresholds")
         calibration = {
             "fitted": model.pop("temperature") is not None,
-            "temperature": 1.0,  # it was written into the weights
+            "temperature": [1.0] * count,  # it was written into the weights
             "offsets": [0.0] * count,
             "prevalence": None,
             "coverage": model.pop("coverage"),

@@ -20,8 +20,8 @@ def uncalibrated(network: nn.Module) -> nn.Module:
     return network
 
 
-def calibrated(network: nn.Module, temperature: float, offsets: Sequence[float]) -> nn.Module:
-    """Make `network` return logits / temperature + offsets. Its `state_dict` stays that of the bare network."""
+def calibrated(network: nn.Module, temperature: Sequence[float], offsets: Sequence[float]) -> nn.Module:
+    """Make `network` return logits / temperature + offsets, class by class. Its `state_dict` stays as it was."""
     device = next(uncalibrated(network).parameters()).device
     for name, value in (("calibration_temperature", temperature), ("calibration_offsets", offsets)):
         network.register_buffer(name, torch.tensor(value, dtype=torch.float32, device=device), persistent=False)

@@ -59,14 +59,14 @@ def calibrate(
     held_out = HeldOut(logits[used], cohort.marks(cases[used]), cases["group"].to_numpy()[used])
     drawn = task.drawn_shares(task.prevalence(cohort.marks(cohort.side("train", True))), settings.balance)
     scaling = fit_scaling(task, held_out, prevalence, drawn)
-    scale, shift = 1.0, torch.zeros(len(classes))
+    scale, shift = torch.ones(len(classes)), torch.zeros(len(classes))
     if folds:
-        scale, shift = folds.matching(pipeline.predict(network, probe_cases(cohort), layer, exact=False).logits)
+        scale, shift = folds.matching(pipeline.predict(network, probe_cases(cohort), layer).logits)
 
     site, positive = prevalence, positive_classes(settings, task, classes)
     if settings.prevalence == "estimate":
         pool = cohort.side("train", False).sample(frac=1, random_state=0)[:ESTIMATE_CASES]
-        own = scaling(scale * pipeline.predict(network, pool, layer, exact=False).logits + shift)
+        own = scaling(scale * pipeline.predict(network, pool, layer).logits + shift)
         site = estimate_prevalence(task.probabilities(own).numpy(), prevalence, task, classes)
     elif settings.prevalence is not None:
         site = given_prevalence(settings.prevalence, prevalence, task, classes, positive)

@@ -61,8 +61,8 @@ class Folds:
         def store(facts: dict[str, Any]) -> None:
             result = {
                 "facts": facts,
-                "held_out": pipeline.predict(network, cases[cases["cross_fold"] == fold], exact=False).logits,
-                "probe": pipeline.predict(network, probe_cases(self.cohort), exact=False).logits,
+                "held_out": pipeline.predict(network, cases[cases["cross_fold"] == fold]).logits,
+                "probe": pipeline.predict(network, probe_cases(self.cohort)).logits,
                 "weights": network.state_dict() if keep_weights else None,
             }
             self.folder.mkdir(exist_ok=True)
@@ -91,22 +91,24 @@ class Folds:
             logits.append(scale * result["held_out"] + shift)
         return cases.sort_values("cross_fold", kind="stable"), torch.cat(logits)
 
-    def matching(self, logits: Tensor) -> tuple[float, Tensor]:
+    def matching(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The scale and shift that give a network's logits of the probe cases the folds' usual spread and mean."""
         own = self.cohort.task.centered(logits)
         folds = self.cohort.task.centered(torch.stack([result["probe"] for result in self._results()]))
-        wanted, spread = folds.var(dim=1).mean().sqrt().item(), own.var(dim=0).mean().sqrt().item()
-        scale = wanted / spread if min(wanted, spread) > 1e-6 else 1.0
+        wanted, variance = folds.var(dim=1).mean(dim=0), own.var(dim=0)  # (classes,)
+        if self.cohort.task.exclusive:  # competing classes share one scale
+            wanted, variance = (each.mean().expand_as(each) for each in (wanted, variance))
+        scale = torch.where(torch.minimum(wanted, variance) > 1e-12, (wanted / variance).sqrt(), 1.0)
         return scale, folds.mean(dim=(0, 1)) - scale * own.mean(dim=0)
 
 
 def allow_for_more_labels(scores: dict[str, Any], folds: int) -> None:
-    """Raise the upper ends of the intervals of cross-validated scores, so that they also hold for the final model.
+    """Raise the upper ends of the intervals of AUC and accuracy, so that they also hold for the final model.
 
     That model has folds / (folds - 1) times the labels of a fold network, and an error seldom falls faster than in
     inverse proportion to the labels.
     """
     for row in (scores, *scores["per_class"].values()):
         for name, interval in row["intervals"].items():
-            if interval and name != "calibration_error":
+            if interval and name in ("auc", "accuracy", "balanced_accuracy"):
                 row["intervals"][name] = [interval[0], 1 - (1 - interval[1]) * (folds - 1) / folds]

@@ -41,7 +41,7 @@ def probabilities_of(decider, cases):
 
 def test_temperature_is_recovered_and_probabilities_are_at_the_datas_prevalence():
     decider = decider_for(simulated(4000, 0))
-    assert decider.calibration.temperature == approx(3, rel=0.08)
+    assert decider.calibration.temperature == approx([3] * 3, rel=0.08)
     assert probabilities_of(decider, simulated(20000, 1)).mean(axis=0) == approx(SHARES, rel=0.12)
 
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 import monai_dtsc
 from monai_dtsc.data.splits import split
+from monai_dtsc.tasks import MultiLabel
 from monai_dtsc.training.cross_fit import Folds
 from monai_dtsc.training.pipeline import Pipeline
 from tests.apps.test_resume import identical, interrupt
@@ -92,6 +95,14 @@ def test_a_run_resumes_exactly_through_all_stages(data, tmp_path):
     identical(train(tmp_path / "cut", **keys), train(tmp_path / "whole", **keys))
 
 
+def test_each_finding_is_brought_to_the_folds_own_scale(tmp_path):
+    folds = Folds(tmp_path, SimpleNamespace(cross_folds=1, task=MultiLabel()))
+    folds.folder.mkdir()
+    torch.save({"probe": torch.tensor([[0.0, -3], [2, -2]])}, folds.folder / "0.pt")
+    scale, shift = folds.matching(torch.tensor([[0.0, 1], [4, 1.25]]))
+    assert scale.tolist() == pytest.approx([0.5, 4]) and shift.tolist() == pytest.approx([0, -7])
+
+
 def test_test_cases_that_are_asked_for_inform_nothing(tmp_path):
     data = class_folders(tmp_path / "data", {"train/a": 8, "train/b": 8, "test/a": 4, "test/b": 4})
     first = train(tmp_path / "first", dataset_dir=data, **KEYS)
@@ -123,10 +134,17 @@ def test_one_or_two_labels_a_class_train(count, tmp_path):
 
 @pytest.mark.parametrize(
     ("keys", "folds", "val", "test"),
-    [({}, 5, 0, 0), ({"test_size": 0.25}, 5, 0, 30), ({"val_size": 0.1}, 0, 12, 24), ({"many": 100}, 0, 12, 24)],
+    [
+        ({}, 5, 0, 0),
+        ({"test_size": 0.25}, 5, 0, 30),
+        ({"val_size": 0.1}, 0, 12, 24),
+        ({"many": (100, 60)}, 0, 12, 24),
+        ({"many": (100, 61)}, 5, 0, 0),
+    ],
 )
 def test_the_default_follows_the_labels_and_what_was_asked_for(keys, folds, val, test, pictures, monkeypatch):
-    monkeypatch.setattr(split, "MANY_PATIENTS", keys.pop("many", 2000))
+    for name, count in zip(("MANY_PATIENTS", "MANY_OF_A_CLASS"), keys.pop("many", ()), strict=False):
+        monkeypatch.setattr(split, name, count)
     found = cohort(pictures, cross_fit=None, **keys)
     assert (found.cross_folds, len(found.side("val")), len(found.side("test"))) == (folds, val, test)
 

@@ -17,7 +17,8 @@ from monai_dtsc.tasks import Task
 log = logging.getLogger(__name__)
 CHANCE_LIKENESS = 0.02  # the share of held-out cases that may resemble a training case before a split is refused
 VAL_SIZE, TEST_SIZE = 0.1, 0.2  # of a plain split
-MANY_PATIENTS = 2000  # from so many labelled ones on, a plain split is the default
+MANY_PATIENTS, MANY_OF_A_CLASS = 2000, 180  # half of VAL_SIZE of 180 are the 9 that a class needs to be ruled out
+VERY_MANY_PATIENTS = 20_000
 _NOT_PATIENTS = " If the groups that the log names are not patients, pass --patient_pattern none"
 
 
@@ -92,7 +93,7 @@ def deal(labeled: pd.DataFrame, parts: int, task: Task, seed: int) -> pd.Series:
     return labeled["group"].map({group: place % parts for place, group in enumerate(groups)}).astype(int)
 
 
-def _will_cross_fit(cases: pd.DataFrame, settings: DataSettings) -> bool:
+def _will_cross_fit(cases: pd.DataFrame, settings: DataSettings, task: Task) -> bool:
     """By default a run cross-fits if labels are few, and no validation split is given or asked for."""
     asks_for_validation = settings.val_size is not None or settings.val_fraction < 1
     if settings.cross_fit and asks_for_validation:
@@ -100,8 +101,12 @@ def _will_cross_fit(cases: pd.DataFrame, settings: DataSettings) -> bool:
     if settings.cross_fit is not None:
         return settings.cross_fit
     labeled = cases[cases["label"] != ""]
-    patients = labeled["group"][labeled["split"] == "train"].nunique() * settings.label_fraction
-    return not asks_for_validation and not (labeled["split"] == "val").any() and patients < MANY_PATIENTS
+    if asks_for_validation or (labeled["split"] == "val").any():
+        return False
+    by_class = strata(labeled[labeled["split"] == "train"], task, settings.split_seed)
+    patients = [len(groups) * settings.label_fraction for groups in by_class]
+    has_rare_class = min(patients, default=0) < MANY_OF_A_CLASS
+    return sum(patients) < (VERY_MANY_PATIENTS if has_rare_class else MANY_PATIENTS)
 
 
 def assign_folds(cases: pd.DataFrame, settings: DataSettings, task: Task) -> pd.Series:
@@ -144,7 +149,7 @@ def split_cases(cases: pd.DataFrame, settings: DataSettings, task: Task) -> tupl
     held = cases[cases["split"].isin(["val", "test"])].groupby("group")["split"].first()
     free = cases["split"] == ""
     cases.loc[free, "split"] = cases["group"][free & labeled].map(held).reindex(cases.index[free]).fillna("train")
-    cross_fit = _will_cross_fit(cases, settings)
+    cross_fit = _will_cross_fit(cases, settings, task)
     if cross_fit:
         cases["split"] = cases["split"].replace("val", "train")
     spoiled = cases["seen"] & cases["split"].isin(["val", "test"])
