@@ -1,4 +1,4 @@
-"""2D feature extractors by name, and their pretrained weights."""
+"""2D feature extractors by name, and their pretrained weights. docs/encoders.md lists the kinds of name."""
 
 import logging
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from monai_dtsc.errors import InputError, option, unknown
 from monai_dtsc.networks.encoders import from_timm, from_transformers
 from monai_dtsc.networks.encoders.architecture import Architecture
-from monai_dtsc.networks.encoders.repository import Repository, folder_named
+from monai_dtsc.networks.encoders.repository import Repository
 from monai_dtsc.networks.weights import State, build_from_file
 
 log = logging.getLogger(__name__)
@@ -133,12 +133,7 @@ def look_up(name: str) -> Architecture | None:
         raise
     except Exception as error:
         raise repository.cannot_load(error) from error
-    return Architecture.of(fields, name)
-
-
-def portable_name(name: str, architecture: Architecture | None) -> str:
-    """What a stored model calls its backbone. A folder's path is not passed on."""
-    return architecture.name if architecture and folder_named(name) else name
+    return Architecture.of(fields | {"repository": None if repository.is_folder else repository.place}, name)
 
 
 def _published(

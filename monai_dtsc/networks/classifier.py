@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from monai_dtsc.networks.backbones import architecture_for, create_backbone, portable_name
+from monai_dtsc.networks.backbones import architecture_for, create_backbone
 from monai_dtsc.networks.encoders.architecture import IMAGENET, Architecture
 from monai_dtsc.networks.patches import seen_size, shrink_into
 from monai_dtsc.networks.volumes import SlicePooling, inflate
@@ -49,12 +49,13 @@ class Classifier(nn.Module):
         super().__init__()
         architecture = architecture_for(backbone, weights, architecture)
         self._arguments: dict[str, Any] = {
-            "backbone": portable_name(backbone, architecture),
+            "backbone": backbone,
             "in_channels": in_channels,
             "spatial_size": list(spatial_size),
             "volumes": volumes,
         }
         if architecture is not None:
+            self._arguments["backbone"] = architecture.repository or architecture.name  # never a folder's path
             self._arguments["architecture"] = architecture.model_dump(mode="json")
         network: Any = create_backbone(backbone, in_channels, tuple(spatial_size[:2]), weights, architecture)
         for name in ("mean", "std"):

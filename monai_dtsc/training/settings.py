@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from monai_dtsc.arguments import Count, Positive, Share
-from monai_dtsc.data.settings import DataSettings, Location
+from monai_dtsc.data.settings import DataSettings, Location, as_typed
 from monai_dtsc.model.files import is_trained_model, trained_network
 from monai_dtsc.model.settings import ScoreSettings
 from monai_dtsc.networks.backbones import architecture_for, look_up
@@ -78,7 +78,7 @@ class TrainSettings(DataSettings, ScoreSettings):
     def architecture(self) -> Architecture | None:
         """That of a backbone from Hugging Face or from a folder. A model that is fine-tuned brings its own."""
         stored = trained_network(self.trained_model) if self.trained_model else {}
-        if stored.get("backbone") == self.backbone:
+        if as_typed(stored.get("backbone")) == self.backbone:
             return architecture_for(self.backbone, None, stored.get("architecture"))
         return look_up(self.backbone)
 

@@ -13,7 +13,7 @@ IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 def _is_plain(value: Any) -> bool:
     """Whether a value is made of numbers and single words, so that it names no path, address or config expression."""
     if isinstance(value, str):
-        return re.fullmatch(r"[\w.]*", value) is not None
+        return re.fullmatch(r"[\w.-]*", value) is not None
     if isinstance(value, list | tuple):
         return all(_is_plain(item) for item in value)
     if isinstance(value, dict):
@@ -31,6 +31,7 @@ class Architecture(BaseModel):
         channels: of the pictures that it was pretrained on.
         mean: is subtracted from intensities in 0..1.
         std: then divides them.
+        repository: its name on Hugging Face, which is only shown. The path of a folder is not kept.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -41,6 +42,7 @@ class Architecture(BaseModel):
     channels: Annotated[int, Field(ge=1)]
     mean: Annotated[list[FiniteFloat], Field(min_length=1)]
     std: Annotated[list[Annotated[FiniteFloat, Field(gt=0)]], Field(min_length=1)]
+    repository: Annotated[str, Field(pattern=r"^\w[\w./-]*$")] | None = None
 
     @field_validator("arguments")
     @classmethod

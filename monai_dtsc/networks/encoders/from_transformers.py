@@ -61,41 +61,6 @@ FAMILIES = {
 _WITH_TEXT = ("clip", "siglip")  # of which the vision half is taken
 
 
-class TransformersEncoder(nn.Module):
-    """A model of `transformers`, from normalised pictures of any size to pooled features."""
-
-    def __init__(self, model: Any, architecture: Architecture, size: tuple[int, ...]) -> None:
-        super().__init__()
-        self.model, self.family = model, FAMILIES[architecture.name]
-        self.pretrained_cfg = {"mean": architecture.mean, "std": architecture.std}  # where timm's networks have them
-        self.num_features = getattr(model.config, "hidden_size", None) or model.config.hidden_sizes[-1]
-        accepted = inspect.signature(model.forward).parameters
-        self.options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
-        if architecture.name == "swin" and min(size) < model.config.image_size:
-            self.options["always_partition"] = True  # or it fails on a map that is smaller than its window
-        for name, parameter in model.named_parameters():
-            if name.endswith("mask_token"):  # it gets no gradient, and several ranks would wait for one
-                parameter.requires_grad_(False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        output = self.model(images, **self.options)
-        if self.family.pooling == "pooler":
-            return output.pooler_output.flatten(1)
-        tokens = output.last_hidden_state
-        return tokens[:, 0] if self.family.pooling == "class" else tokens.mean(dim=1)
-
-    def maps(self, images: Tensor) -> list[Tensor]:
-        states = self.model(images, output_hidden_states=True, **self.options).hidden_states
-        if self.family.final_norm:
-            norm, patch = self.model.get_submodule(self.family.final_norm), self.model.config.patch_size
-            patches = (int(images.shape[2]) // patch) * (int(images.shape[3]) // patch)
-            states = [norm(tokens[:, -patches:]) for tokens in states[1:]]
-        return [state.transpose(1, 2) if state.ndim == 3 else state for state in states]
-
-    def group_matcher(self, coarse: bool = True) -> dict[str, str]:
-        return {"stem": r"model\.(?:embed|pre_layrnorm)", "stages": r".*?\.(?:stages|layers?)\.(\d+)"}
-
-
 def _model_class(model_type: str) -> Any:
     import transformers
 
@@ -182,12 +147,12 @@ class _Builder:
         fields = _architectural(self.model_class, self.architecture.arguments)
         return self.model_class.config_class(**fields | {"num_channels": channels})
 
-    def published(self, place: str | None, **source: Any) -> State:
-        """The tensors of a repository or of a state dict, under the names that `transformers` now gives them."""
+    def read(self, place: str | None, channels: int, **source: Any) -> State:
+        """The tensors of a repository or of a `state_dict`, under the names that `transformers` now gives them."""
         with _quiet():
             model, report = self.model_class.from_pretrained(
                 place,
-                config=self.config(self.architecture.channels),
+                config=self.config(channels),
                 dtype=torch.float32,
                 weights_only=True,
                 output_loading_info=True,
@@ -203,13 +168,14 @@ class _Builder:
     def __call__(self, state: State | None) -> nn.Module:
         model = self.model_class(self.config(self.in_channels), **self.options)
         if state is not None:
-            model.load_state_dict(with_first_layer_adapted(self.published(None, state_dict=state), model), strict=False)
+            state = self.read(None, self.architecture.channels, state_dict=state)
+            model.load_state_dict(with_first_layer_adapted(state, model), strict=False)
         return model
 
     def from_repository(self, repository: Repository) -> nn.Module:
         model = self(None)
         try:
-            state = self.published(repository.place, revision=repository.revision)
+            state = self.read(repository.place, self.architecture.channels, revision=repository.revision)
         except Exception as error:
             raise repository.cannot_load(error) from error
         if problem := misfit(model, *model.load_state_dict(with_first_layer_adapted(state, model), strict=False)):
@@ -217,6 +183,53 @@ class _Builder:
                 f"The weights of {repository.place} do not fit its config.json ({problem}). Choose another backbone."
             )
         return model
+
+
+class TransformersEncoder(nn.Module):
+    """A model of `transformers`, from normalised pictures of any size to pooled features."""
+
+    def __init__(self, model: Any, builder: _Builder, size: tuple[int, ...]) -> None:
+        super().__init__()
+        architecture = builder.architecture
+        self.model, self.builder, self.family = model, builder, FAMILIES[architecture.name]
+        self.pretrained_cfg = {"mean": architecture.mean, "std": architecture.std}  # where timm's networks have them
+        self.num_features = getattr(model.config, "hidden_size", None) or model.config.hidden_sizes[-1]
+        accepted = inspect.signature(model.forward).parameters
+        self.options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
+        if architecture.name == "swin" and min(size) < model.config.image_size:
+            self.options["always_partition"] = True  # or it fails on a map that is smaller than its window
+        for name, parameter in model.named_parameters():
+            if name.endswith("mask_token"):  # it gets no gradient, and several ranks would wait for one
+                parameter.requires_grad_(False)
+
+    def _load_from_state_dict(self, state_dict: State, prefix: str, *rest: Any) -> None:
+        """`transformers` renames layers now and then, so it translates what was stored under an earlier release."""
+        inner = f"{prefix}model."
+        stored = {key.removeprefix(inner): tensor for key, tensor in state_dict.items() if key.startswith(inner)}
+        if stored and stored.keys() != self.model.state_dict().keys():
+            for key in stored:
+                del state_dict[inner + key]
+            renamed = self.builder.read(None, self.builder.in_channels, state_dict=stored)
+            state_dict.update({inner + key: tensor for key, tensor in renamed.items()})
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.model(images, **self.options)
+        if self.family.pooling == "pooler":
+            return output.pooler_output.flatten(1)
+        tokens = output.last_hidden_state
+        return tokens[:, 0] if self.family.pooling == "class" else tokens.mean(dim=1)
+
+    def maps(self, images: Tensor) -> list[Tensor]:
+        states = self.model(images, output_hidden_states=True, **self.options).hidden_states
+        if self.family.final_norm:
+            norm, patch = self.model.get_submodule(self.family.final_norm), self.model.config.patch_size
+            patches = (int(images.shape[2]) // patch) * (int(images.shape[3]) // patch)
+            states = [norm(tokens[:, -patches:]) for tokens in states[1:]]
+        return [state.transpose(1, 2) if state.ndim == 3 else state for state in states]
+
+    def group_matcher(self, coarse: bool = True) -> dict[str, str]:
+        return {"stem": r"model\.(?:embed|pre_layrnorm)", "stages": r".*?\.(?:stages|layers?)\.(\d+)"}
 
 
 def create(
@@ -227,4 +240,4 @@ def create(
         model = build.from_repository(weights)
     else:
         model = build(None) if weights is None else build_from_file(build, weights, architecture.name)
-    return TransformersEncoder(model, architecture, size)
+    return TransformersEncoder(model, build, size)

@@ -12,12 +12,6 @@ from monai_dtsc.errors import InputError
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(@(?P<revision>[\w./-]+))?")
 
 
-def folder_named(backbone: str) -> str | None:
-    """The folder that a backbone's name points to, if there is one. "hf-hub:" rules that out."""
-    folder = os.path.expanduser(backbone.removeprefix("local-dir:"))
-    return folder if not backbone.startswith("hf-hub:") and os.path.isdir(folder) else None
-
-
 @dataclass(frozen=True)
 class Repository:
     """An encoder's files.
@@ -34,8 +28,9 @@ class Repository:
 
     @classmethod
     def named(cls, backbone: str) -> Self | None:
-        """What a backbone's name points to, if anything. A folder wins over a repository of the same name."""
-        if folder := folder_named(backbone):
+        """What a backbone's name points to, if anything. A folder wins, unless the name begins with "hf-hub:"."""
+        folder = os.path.expanduser(backbone.removeprefix("local-dir:"))
+        if not backbone.startswith("hf-hub:") and os.path.isdir(folder):
             return cls(folder, True)
         match = _HUB_NAME.fullmatch(backbone.removeprefix("hf-hub:"))
         return cls(match["repository"], False, match["revision"]) if match and not os.path.isfile(backbone) else None
