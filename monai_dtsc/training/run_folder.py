@@ -96,32 +96,38 @@ def changed_cases(folder: Path, split: pd.DataFrame) -> list[str]:
     return sorted(altered or {image for image, *_ in before ^ now})
 
 
+def _begun_record(folder: Path) -> dict[str, Any] | None:
+    """The record of the run in this folder, unless it has nothing to go on from."""
+    if not (folder / "run.json").exists():
+        return None
+    record = read_record(folder, finished=False)
+    return (
+        record if record["finished"] or (folder / "checkpoint.pt").exists() or any(folder.glob("folds/*.pt")) else None
+    )
+
+
 def inherited_keys(folder: Path) -> dict[str, Any]:
     """What a run that an earlier release began must go on with, where today's defaults differ."""
-    if not (folder / "run.json").is_file():
-        return {}
-    record = read_record(folder, finished=False)
+    record = _begun_record(folder) or {}
     groups = {"groups_from": folder / "split.csv"} if record.get("keeps_groups") else {}
     return record.get("inherited", {}) | groups
 
 
 def claim(folder: Path, record: Mapping[str, Any], split: pd.DataFrame) -> dict[str, Any]:
     """The record of this run: the stored one if it has begun, and else `record`, which is written."""
-    if (folder / "run.json").exists():
-        stored = read_record(folder, finished=False)
-        if stored["finished"] or (folder / "checkpoint.pt").exists() or any(folder.glob("folds/*.pt")):
-            settings = {key: record["settings"].get(key) for key in stored["settings"] if key not in FREE_KEYS}
-            changes = differences({key: stored["settings"][key] for key in settings}, settings)
-            changes += differences(stored["parts"], record["parts"])
-            if not changes and (cases := changed_cases(folder, split)):
-                changes = [f"these cases were added, removed, changed or relabelled: {some(cases)}"]
-            if changes:
-                state = "a finished run, which is never overwritten" if stored["finished"] else "an unfinished run"
-                raise InputError(
-                    f"{folder} holds {state}, and {some(changes, 4)}. Undo that, or choose another output_dir."
-                )
-            return stored
-    else:
+    if stored := _begun_record(folder):
+        settings = {key: record["settings"].get(key) for key in stored["settings"] if key not in FREE_KEYS}
+        changes = differences({key: stored["settings"][key] for key in settings}, settings)
+        changes += differences(stored["parts"], record["parts"])
+        if not changes and (cases := changed_cases(folder, split)):
+            changes = [f"these cases were added, removed, changed or relabelled: {some(cases)}"]
+        if changes:
+            state = "a finished run, which is never overwritten" if stored["finished"] else "an unfinished run"
+            raise InputError(
+                f"{folder} holds {state}, and {some(changes, 4)}. Undo that, or choose another output_dir."
+            )
+        return stored
+    if not (folder / "run.json").exists():
         refuse_taken(folder)
     fresh = {"format": FORMAT, "finished": False, **record}
     write_json(folder / "run.json", fresh)

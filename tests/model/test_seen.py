@@ -59,6 +59,15 @@ def test_external_validation_leaves_out_copies_and_patients_by_count(first, tmp_
     assert (found["test"]["cases"], found["seen_cases"], found["leaks_checked"]) == (10, 3, True)
 
 
+def test_patients_in_folder_names_are_known_at_inference(tmp_path):
+    for n in range(16):
+        save(tmp_path / "data" / "ab"[n % 2] / f"patient{n:03d}" / "first.png", stripes(n, n % 2))
+        save(tmp_path / "new" / "ab"[n % 2] / f"Patient_{n + 12}" / "second.png", stripes(100 + n, n % 2))
+    run = train(tmp_path / "run", dataset_dir=tmp_path / "data", test_size=0)
+    infer(tmp_path / "out", model_dir=run, dataset_dir=tmp_path / "new")
+    assert metrics(tmp_path / "out")["seen_cases"] == 4
+
+
 def test_with_an_export_the_scores_say_that_leaks_are_unknown(first, tmp_path):
     (tmp_path / "bare").mkdir()
     monai_dtsc.load_model(first).save(tmp_path / "bare")  # the files of an export's models folder

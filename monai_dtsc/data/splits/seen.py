@@ -1,6 +1,5 @@
 """The cases that a model's weights have seen, so that it is never scored on them."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Self
@@ -12,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from monai_dtsc.data.cache import digest, read_cached
-from monai_dtsc.data.discover.patients import canonical_id
+from monai_dtsc.data.discover.clues import numbered_patients
+from monai_dtsc.data.discover.patients import ID_COLUMNS, canonical_id
 from monai_dtsc.data.near_copies import SIDE
 
 SKETCH, BLOCK = 256, 2048
@@ -40,8 +40,9 @@ def cached_sketches(cases: pd.DataFrame) -> Tensor:
     return torch.cat([torch.zeros(0, SKETCH).half(), *map(sketches_of, thumbnails)])
 
 
-def _ids(patients: Iterable[str]) -> list[str]:
-    return [canonical_id(patient) if patient else "" for patient in patients]
+def _ids(cases: pd.DataFrame) -> pd.DataFrame:
+    """Every id that each case has: from a table, its name, its header, or a folder such as patient007."""
+    return cases[list(ID_COLUMNS)].assign(numbered=numbered_patients(cases).values).map(canonical_id)
 
 
 @dataclass
@@ -72,21 +73,21 @@ class Seen:
         return type(self)(
             sorted({*self.checksums, *map(checksum, cases["content"])}),
             self.labels,
-            sorted({*self.patients, *_ids(cases["patient"])} - {""}),
+            sorted({*self.patients, *_ids(cases).to_numpy().ravel()} - {""}),
             torch.cat([self.sketches, sketches]),
             max(self.copy_limit, (1 + float(closest.quantile(0.99))) / 2),
             self.complete,
         )
 
     def among(self, cases: pd.DataFrame, sketches: Tensor) -> np.ndarray:
-        """Whether each case, by its `content`, `patient` or sketch, was seen. So then were all cases of its `group`."""
+        """Whether each case, by its `content`, ids or sketch, was seen. So then were all cases of its `group`."""
         checksums = set(self.checksums)
         pairs = zip(cases["content"], cases["label"], strict=True)
         found = np.array(
             [any(checksum(content, each) in checksums for each in {label, *self.labels}) for content, label in pairs],
             bool,
         )
-        found |= pd.Series(_ids(cases["patient"])).isin(self.patients).to_numpy()
+        found |= _ids(cases).isin(self.patients).any(axis=1).to_numpy()
         for start in range(0, len(self.sketches), BLOCK):
             known = self.sketches[start : start + BLOCK].float().T
             closest = torch.cat([(block.float() @ known).amax(dim=1) for block in sketches.split(BLOCK)])
