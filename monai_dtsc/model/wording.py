@@ -25,4 +25,6 @@ def labels_read(metrics: dict[str, Any]) -> str:
         "labeled_test": "to test it",
     }
     read = {use: counts[key] for key, use in uses.items() if counts[key] and (key != "labeled_test" or metrics["test"])}
+    if len(read) == 1:
+        return f"The run read {counts['labeled_train']} labels in all."
     return f"The run read {sum(read.values())} labels: {', '.join(f'{count} {use}' for use, count in read.items())}."
