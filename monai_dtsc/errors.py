@@ -2,9 +2,11 @@
 
 import re
 import shlex
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from types import TracebackType
 
 
 class InputError(ValueError):
@@ -60,3 +62,23 @@ def own_errors() -> Iterator[None]:
         if cause is None or cause is error:
             raise
         raise cause from cause.__cause__
+
+
+def _print_briefly(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """MONAI buries an error under several tracebacks. Print only the message where it is one of ours."""
+    if cause := own_error(error):
+        print(f"\nError: {cause}", file=sys.stderr)
+    else:
+        sys.__excepthook__(kind, error, trace)
+
+
+def is_monais_command() -> bool:
+    """Whether this process was started as `python -m monai.bundle`."""
+    program = getattr(sys.modules["__main__"], "__spec__", None)
+    return program is not None and program.name == "monai.bundle.__main__"
+
+
+def print_errors_briefly() -> None:
+    """Under MONAI's command only, since any other program has its own way with errors."""
+    if is_monais_command():
+        sys.excepthook = _print_briefly

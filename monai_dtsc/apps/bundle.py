@@ -1,15 +1,13 @@
 """The glue to `python -m monai.bundle run`, and to MONAI's workflows."""
 
 import inspect
-import sys
 from pathlib import Path
-from types import TracebackType
 from typing import TypeVar
 
 from monai.bundle import ConfigParser, ConfigWorkflow
 
 from monai_dtsc.bundle_config import BundleConfig
-from monai_dtsc.errors import InputError, own_error
+from monai_dtsc.errors import InputError, is_monais_command, print_errors_briefly
 
 T = TypeVar("T")
 
@@ -34,16 +32,5 @@ def running_config() -> BundleConfig:
     parser = _caller(ConfigParser)
     if parser is None:
         raise InputError("No bundle is running. From Python, call monai_dtsc.train(bundle, **keys).")
-    program = getattr(sys.modules["__main__"], "__spec__", None)
-    is_command = program is not None and program.name == "monai.bundle.__main__"
-    if is_command:
-        sys.excepthook = _print_briefly
-    return BundleConfig(parser, Path(bundle_root()), owns_process=is_command)
-
-
-def _print_briefly(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    """MONAI buries an error under several tracebacks. Print only the message where it is one of ours."""
-    if cause := own_error(error):
-        print(f"\nError: {cause}", file=sys.stderr)
-    else:
-        sys.__excepthook__(kind, error, trace)
+    print_errors_briefly()
+    return BundleConfig(parser, Path(bundle_root()), owns_process=is_monais_command())

@@ -1,19 +1,22 @@
 """What inference.json leaves to the package: loading the model, and writing predictions and scores."""
 
-import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from monai.engines import SupervisedEvaluator
+from monai.transforms import Compose
+from torch import nn
 
 from monai_dtsc.apps.bundle import running_config
+from monai_dtsc.apps.results import earlier_results, raise_for_failed
 from monai_dtsc.bundle_config import BundleConfig
 from monai_dtsc.console import logging_to_console
 from monai_dtsc.data.tables import write_table
-from monai_dtsc.errors import InputError, RunError, some
+from monai_dtsc.errors import some
 from monai_dtsc.model.building import targets_in
 from monai_dtsc.model.migrations import refuse_old_bundle
 from monai_dtsc.model.new_cases import NewCases
@@ -22,23 +25,10 @@ from monai_dtsc.model.settings import InferenceSettings
 from monai_dtsc.model.trained import Predictions, load_model, seen_by
 from monai_dtsc.storage import FORMAT, write_json
 from monai_dtsc.training.run_folder import refuse_inside
-from monai_dtsc.transforms.dictionary import after_reading, check_reading
+from monai_dtsc.transforms.dictionary import ReadCased, after_reading, check_reading, steps_of
+from monai_dtsc.transforms.preprocess import Preprocess
 
 log = logging.getLogger(__name__)
-
-
-def _written_by_inference(path: Path) -> bool:
-    """Whether a file in output_dir is the result of an earlier input, which may be replaced."""
-    text = path.read_text(encoding="utf-8", errors="replace")
-    if path.suffix == ".csv":
-        return text.startswith("image,prediction,p_") and ",unlike_training,review," in text and ",error\n" in text
-    if path.suffix == ".html":
-        return "<title>Explanations</title>" in text and "Made with monai-dtsc" in text
-    try:
-        keys = set(dict(json.loads(text)))
-    except (TypeError, ValueError):
-        return False
-    return {"format", "test", "demonstration", "leaky", "warnings"} <= keys and "method" not in keys
 
 
 class InferenceJob:
@@ -46,14 +36,16 @@ class InferenceJob:
 
     Args:
         config: the bundle's config. Only that of format 1 gives none.
+        trusted: the `_target_` names that the model may call, beside those that the config calls itself.
     """
 
-    def __init__(self, config: BundleConfig | None = None) -> None:
+    def __init__(self, config: BundleConfig | None = None, trusted: Collection[str] = ()) -> None:
         if config is None:
             refuse_old_bundle(running_config().root)
         self.settings = settings = config.settings(InferenceSettings, "inference.json")
         own_code = set(targets_in([config.parser.get(id) for id in ("network_def", "preprocessing")]))  # it runs anyway
-        self.model = load_model(settings.model_dir or ".", settings.device, settings.trust_code or own_code)
+        place = settings.model_dir or config.get("bundle_root")
+        self.model = load_model(place, settings.device, settings.trust_code or {*own_code, *trusted})
         self.folder = Path(settings.output_dir or "predictions")
 
     @logging_to_console()
@@ -62,22 +54,13 @@ class InferenceJob:
         return NewCases(self.model.description, self.settings, after_reading(preprocessing), self.model.device)
 
     def _earlier_results(self, dataset: NewCases) -> list[Path]:
-        """Our own files in output_dir. Anyone else's that would be overwritten stop the command."""
         refuse_inside(self.folder, self.settings.dataset_dir)
-        if (self.folder / "run.json").exists():
-            raise InputError(
-                f"output_dir {self.folder} is a training run's folder, which is never overwritten. Choose another."
-            )
-        written = {
-            "predictions.csv": True,
-            "metrics.json": len(dataset) and dataset.labeled.any(),
-            "explanations.html": self.settings.explain,
-        }
-        present = [self.folder / name for name in written if (self.folder / name).exists()]
-        ours = [path for path in present if path.is_file() and _written_by_inference(path)]
-        if taken := [path.name for path in present if path not in ours and written[path.name]]:
-            raise InputError(f"{self.folder} holds {some(taken)} from something else. Choose another output_dir.")
-        return ours
+        written = {"predictions.csv"}
+        if len(dataset) and dataset.labeled.any():
+            written.add("metrics.json")
+        if self.settings.explain:
+            written.add("explanations.html")
+        return earlier_results(self.folder, written)
 
     @logging_to_console()
     def write(self, dataset: NewCases, evaluator: SupervisedEvaluator) -> None:
@@ -88,7 +71,7 @@ class InferenceJob:
         for path in earlier:
             path.unlink()
         write_table(self.folder / "predictions.csv", table)
-        good, failed = table[table["error"] == ""], table[table["error"] != ""]
+        good = table[table["error"] == ""]
         log.info(
             f"Wrote {self.folder / 'predictions.csv'}: {len(good)} cases, "
             f"of which {good['review'].sum()} should go to a person."
@@ -100,12 +83,7 @@ class InferenceJob:
             from monai_dtsc.reports.explain import write_explanations  # matplotlib is slow to import
 
             write_explanations(self.folder / "explanations.html", self.model, dataset, good.head(self.settings.explain))
-        if len(failed):
-            first = f"{failed['image'].iloc[0]}: {failed['error'].iloc[0]}"
-            raise RunError(
-                f"{len(failed)} of the cases have no prediction, such as {first}. "
-                "See the column error in predictions.csv."
-            )
+        raise_for_failed(table)
 
     def _model_notes(self, cases: pd.DataFrame, predictions: Predictions) -> list[str]:
         about, notes = self.model.description, predictions.decider.cautions()
@@ -155,3 +133,23 @@ class InferenceJob:
             write_json(self.folder / "metrics.json", {"format": FORMAT, "test": scores, **facts})
         for note in notes:
             log.warning(f"Warning: {note}")
+
+
+class ExportedJob(InferenceJob):
+    """The `job` of an exported bundle where this package is installed. That config's parts come from its `scripts`."""
+
+    def __init__(self, trusted: Collection[str]) -> None:
+        super().__init__(running_config(), trusted)
+        self.device = self.model.device
+
+    def network(self, network_def: nn.Module) -> nn.Module:
+        """TorchScript takes no hooks, so the network that it was traced from runs in its place."""
+        return self.model.network if isinstance(network_def, torch.jit.ScriptModule) else self.model.adopt(network_def)
+
+    def dataset(self, preprocessing: Callable[..., Any] | None) -> NewCases:
+        """The bundle's copies of the reading steps give way to ours."""
+        steps = steps_of(preprocessing)
+        for place, step in enumerate(steps):
+            if type(step).__module__ == "scripts.steps":
+                steps[place] = ReadCased(step.keys, Preprocess(**vars(step.preprocess)))
+        return super().dataset(Compose(steps))

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,42 @@ def metadata(task: str, description: str, modality: str) -> dict[str, Any]:
     }
 
 
+def network_data_format(
+    channels: int, size: Sequence[int | str], classes: Sequence[str], modality: str = "n/a", scaled: bool = True
+) -> dict[str, Any]:
+    """What a network takes and gives, in the form of MONAI's metadata. `scaled` input lies between 0 and 1."""
+    common = {"dtype": "float32", "is_patch_data": False}
+    image = {
+        "type": "image",
+        "format": "magnitude",
+        "modality": modality,
+        "num_channels": channels,
+        "spatial_shape": list(size),
+        "value_range": [0, 1] if scaled else [],
+        "channel_def": {str(place): f"channel {place}" for place in range(channels)},
+    }
+    pred = {
+        "type": "logits",
+        "format": "classification",
+        "num_channels": len(classes),
+        "spatial_shape": [],
+        "value_range": [],
+        "channel_def": {str(place): name for place, name in enumerate(classes)},
+    }
+    return {"inputs": {"image": image | common}, "outputs": {"pred": pred | common}}
+
+
+def _untrained_metadata(spec: dict[str, Any]) -> dict[str, Any]:
+    """The data decide a network's input and classes. Until then they are those of the data that the bundle is for."""
+    description = (
+        "Semi-supervised training on your own cases. They decide the input and the classes, and network_data_format "
+        "gives those of the public data that the bundle was written for."
+    )
+    network = spec["network"]
+    form = network_data_format(network["channels"], ["*"] * network["dims"], network["classes"], spec["modality"])
+    return metadata(spec["task"], description, spec["modality"]) | {"network_data_format": form}
+
+
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
     """A draft that becomes `folder` once it is whole."""
@@ -59,7 +95,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 def write_files(folder: Path, files: dict[str, Any]) -> None:
     for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content if isinstance(content, str) else config_text(content), encoding="utf-8")
 
 
@@ -104,7 +140,7 @@ def init_bundle(name: str, folder: Path) -> None:
     files = {
         "train.json": train,
         "inference.json": config_template("inference.json"),
-        "metadata.json": metadata(spec["task"], "Semi-supervised training on your own cases.", spec["modality"]),
+        "metadata.json": _untrained_metadata(spec),
         "logging.conf": template("logging.conf"),
         "LICENSE": template("LICENSE"),
         "docs/README.md": template("bundle.md").format(task=spec["task"], data=spec["data"].strip()),

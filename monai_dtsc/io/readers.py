@@ -13,7 +13,7 @@ from monai_dtsc.errors import InputError
 from monai_dtsc.io.dicom.reader import read_dicom, read_frame, read_series
 from monai_dtsc.io.itk_files import read_itk
 from monai_dtsc.io.npz import read_row
-from monai_dtsc.io.scan import DECODER, FRAME, LPS_TO_RAS, Channel, Scan, Source, check_voxels, picture, volume
+from monai_dtsc.io.scan import DECODER, FRAME, LPS_TO_RAS, Channel, Scan, Source, check_voxels, checked, picture, volume
 
 
 def _read_picture(file: str, channel: Channel) -> Scan:
@@ -117,10 +117,4 @@ def read_scan(source: Source, channel: Channel = None, decoder: int = DECODER) -
         scan = READERS[ending_of(file)](file, channel)
     else:
         scan = read_dicom(file, channel, decoder)
-    if scan.values.dtype.kind not in "buif":
-        raise InputError(f"holds values of type {scan.values.dtype}, not real numbers")
-    if scan.values.dtype.kind == "f" and not np.isfinite(scan.values).all():
-        raise InputError("holds NaN or infinite values; replace them")
-    if scan.color and (scan.values[0] == scan.values[1]).all() and (scan.values[0] == scan.values[2]).all():
-        scan.values, scan.color = scan.values[:1], False
-    return scan
+    return checked(scan)

@@ -12,6 +12,7 @@ from monai_dtsc.errors import InputError
 MAX_VOXELS = 2**28  # 512 x 512 x 1024
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 DECODER = 2  # raise it when the same file would give other pixels, and keep the earlier reading for stored models
+LUMINANCE = (0.299, 0.587, 0.114)  # the shares of red, green and blue
 FRAME = "frame"
 Channel = int | Literal["all"] | None
 
@@ -45,9 +46,20 @@ def check_voxels(shape: Sequence[int]) -> None:
         raise InputError(f"{size} is past the limit of {MAX_VOXELS:,} values a case; crop or downsample it")
 
 
+def checked(scan: Scan) -> Scan:
+    """The scan, if its values are finite real numbers. One whose three colours are equal becomes grey."""
+    if scan.values.dtype.kind not in "buif":
+        raise InputError(f"holds values of type {scan.values.dtype}, not real numbers")
+    if scan.values.dtype.kind == "f" and not np.isfinite(scan.values).all():
+        raise InputError("holds NaN or infinite values; replace them")
+    if scan.color and (scan.values[0] == scan.values[1]).all() and (scan.values[0] == scan.values[2]).all():
+        scan.values, scan.color = scan.values[:1], False
+    return scan
+
+
 def to_grey(values: np.ndarray) -> np.ndarray:
     """The luminance of (3, ...), as (1, ...)."""
-    return np.einsum("c,c...->...", np.array([0.299, 0.587, 0.114], np.float32), values)[None]
+    return np.einsum("c,c...->...", np.array(LUMINANCE, np.float32), values)[None]
 
 
 def picture(values: np.ndarray) -> Scan:

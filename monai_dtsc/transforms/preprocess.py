@@ -18,6 +18,7 @@ from monai_dtsc.io.scan import DECODER, Channel, Scan, Source, to_grey
 from monai_dtsc.networks.volumes import repeat_slices
 
 COLORFUL = 0.02  # the mean gap between the channels of a case in colour
+BLACK, BRIGHTEST = 1e-4, 0.999  # the share of its range under which a pixel is black, and the quantile that is white
 WINDOWS = {  # Hounsfield units
     "wide": (-1000.0, 1000.0),
     "brain": (0.0, 80.0),
@@ -119,8 +120,8 @@ def resize(values: np.ndarray, size: Sequence[int]) -> Tensor:
 def _stretch(values: np.ndarray) -> np.ndarray:
     """Darkest to 0, and the 99.9th percentile of the rest to 1: the same for any bit depth, and for a hot pixel."""
     values = values - values.min()
-    lit = values[values > 1e-4 * values.max()]
-    place = int(0.999 * (len(lit) - 1))
+    lit = values[values > BLACK * values.max()]
+    place = int(BRIGHTEST * (len(lit) - 1))
     return values / np.partition(lit, place)[place] if len(lit) else values
 
 

@@ -1,5 +1,9 @@
 task: Brain MRI classification
 modality: MRI
+network:
+  channels: 1
+  dims: 3
+  classes: [non-demented, very mild, mild, moderate]
 keys:
   demo: brain
 perturb:

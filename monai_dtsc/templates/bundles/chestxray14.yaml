@@ -1,5 +1,10 @@
 task: Chest X-ray findings
 modality: X-ray
+network:
+  channels: 1
+  dims: 2
+  classes: [Atelectasis, Cardiomegaly, Consolidation, Edema, Effusion, Emphysema, Fibrosis, Hernia, Infiltration, Mass,
+    Nodule, Pleural_Thickening, Pneumonia, Pneumothorax]
 keys:
   demo: chest
 quick: &tuned

@@ -1,5 +1,9 @@
 task: Dermoscopy classification
 modality: dermoscopy
+network:
+  channels: 3
+  dims: 2
+  classes: [AKIEC, BCC, BKL, DF, MEL, NV, VASC]
 keys:
   demo: skin
 perturb:

@@ -1,5 +1,9 @@
 task: Knee MRI findings
 modality: MRI
+network:
+  channels: 1
+  dims: 3
+  classes: [abnormal, acl, meniscus]
 keys:
   include: sagittal
   keep_slices: true

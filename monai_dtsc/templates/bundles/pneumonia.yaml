@@ -1,5 +1,9 @@
 task: Chest X-ray classification
 modality: X-ray
+network:
+  channels: 1
+  dims: 2
+  classes: [bacteria, NORMAL, virus]
 keys:
   demo: chest
   label_pattern: 'person\d+_(bacteria|virus)_|(NORMAL)/(?:NORMAL2-)?IM-'

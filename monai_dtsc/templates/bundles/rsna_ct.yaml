@@ -1,5 +1,9 @@
 task: Haemorrhage findings in head CT slices
 modality: CT
+network:
+  channels: 1
+  dims: 2
+  classes: [epidural, intraparenchymal, intraventricular, subarachnoid, subdural]
 keys:
   spatial_dims: 2
   window: [0, 180]
