@@ -36,7 +36,7 @@ def test_the_bundle_writes_our_table_with_monai_alone(exported, tmp_path):
     window = {"WindowCenter": 1000, "WindowWidth": 900, "StudyInstanceUID": "1.2", "SeriesInstanceUID": "1.2.3"}
     dicom(new / "sub" / "inverted.dcm", grey.astype("u2") * 8, photometric="MONOCHROME1", **window)
     (new / "broken.png").write_text("broken")
-    keys = ["--config_file", exported / "configs" / "inference.json", "--dataset_dir", "new", "--output_dir", "out"]
+    keys = ["--config_file", exported / "configs" / "inference.json", "--dataset_dir", new, "--output_dir", "out"]
     command = [sys.executable, "-c", ALONE, "run", "inference", *keys]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "Error: 1 of the cases have no prediction, such as broken.png" in done.stderr
