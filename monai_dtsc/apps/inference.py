@@ -17,6 +17,7 @@ from monai_dtsc.bundle_config import BundleConfig
 from monai_dtsc.console import logging_to_console
 from monai_dtsc.data.tables import write_table
 from monai_dtsc.errors import some
+from monai_dtsc.handlers.tracking import Tracker
 from monai_dtsc.model.building import targets_in
 from monai_dtsc.model.migrations import refuse_old_bundle
 from monai_dtsc.model.new_cases import NewCases
@@ -47,6 +48,8 @@ class InferenceJob:
         place = settings.model_dir or config.get("bundle_root")
         self.model = load_model(place, settings.device, settings.trust_code or {*own_code, *trusted})
         self.folder = Path(settings.output_dir or "predictions")
+        refuse_inside(self.folder, settings.dataset_dir)
+        self.config = config
 
     @logging_to_console()
     def dataset(self, preprocessing: Callable[..., Any] | None) -> NewCases:
@@ -54,7 +57,6 @@ class InferenceJob:
         return NewCases(self.model.description, self.settings, after_reading(preprocessing), self.model.device)
 
     def _earlier_results(self, dataset: NewCases) -> list[Path]:
-        refuse_inside(self.folder, self.settings.dataset_dir)
         written = {"predictions.csv"}
         if len(dataset) and dataset.labeled.any():
             written.add("metrics.json")
@@ -65,6 +67,13 @@ class InferenceJob:
     @logging_to_console()
     def write(self, dataset: NewCases, evaluator: SupervisedEvaluator) -> None:
         earlier = self._earlier_results(dataset)
+        tracker = Tracker.begin(self.config.trackers(), self.folder, self.settings.model_dump(mode="json"))
+        tracker.take_over(evaluator)
+        with tracker.running(self.folder / "metrics.json" if len(dataset) and dataset.labeled.any() else None):
+            self._replace(earlier, dataset, evaluator)
+            tracker.log("evaluator", evaluator.state.metrics)
+
+    def _replace(self, earlier: list[Path], dataset: NewCases, evaluator: SupervisedEvaluator) -> None:
         predictions = self.model.run(dataset, evaluator)
         table = predictions.table
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The progress bar, the loss terms in the log and in TensorBoard, and the guard against a loss that is not finite."""
+"""The progress bar, the curves of the loss terms, and the guard against a loss that is not finite."""
 
 import logging
 import math
@@ -15,16 +15,28 @@ from monai_dtsc import ranks
 from monai_dtsc.errors import RunError
 from monai_dtsc.handlers.clock import total_steps
 from monai_dtsc.handlers.method import SemiSupervisedHandler
+from monai_dtsc.handlers.tracking import Tracker
 
 log = logging.getLogger(__name__)
 DEVICE_STEPS = 20  # reading a loss waits for the device, so they are read in batches
 
 
 class TrainingLogHandler:
-    """Keeps `history`, about 200 means of each loss term, and `seconds`, the time spent in training steps."""
+    """Keeps `history`, about 200 means of each loss term, and `seconds`, the time spent in training steps.
 
-    def __init__(self, method: SemiSupervisedHandler, folder: Path, title: str = "Training") -> None:
-        self.method, self.folder, self.title = method, folder, title
+    Args:
+        method: holds each step's terms.
+        folder: for TensorBoard.
+        fold: the fold that is held out, or None for the final stage. A fold's curves are kept under its name.
+        tracker: gets all that TensorBoard gets.
+    """
+
+    def __init__(
+        self, method: SemiSupervisedHandler, folder: Path, fold: int | None = None, tracker: Tracker | None = None
+    ) -> None:
+        self.method, self.tracker = method, tracker or Tracker()
+        self.title, self.prefix = ("Training", "") if fold is None else (f"Fold {fold}", f"fold{fold}/")
+        self.folder = folder / self.prefix
         self.history: list[dict[str, float]] = []
         self.seconds = 0.0
         self.uncounted_seconds = 0.0  # of steps whose rows the method did not count
@@ -96,6 +108,7 @@ class TrainingLogHandler:
     def plot(self, section: str, values: dict[str, float], step: int) -> None:
         for name, value in values.items() if self._board else ():
             self._board.add_scalar(f"{section}/{name}", value, step)
+        self.tracker.log(self.prefix + section, values, step)
 
     def close(self) -> None:
         if self._board:

@@ -174,9 +174,8 @@ def read_run(folder: Path) -> dict[str, Any]:
     if record["format"] == FORMAT:
         return record
     settings, parts = record["settings"], upgrade_config(record["parts"])
-    parts = {id: parts[id] for id in parts if id not in ("bundle_root", "config", *settings)} | {
-        "run": parts["training"]
-    }
+    skipped = ("bundle_root", "config", "tracking_uri", "save_execute_config", *settings)
+    parts = {id: parts[id] for id in parts if id not in skipped} | {"run": parts["training"]}
     parts = json.loads(json.dumps(parts).replace("#", "::"))  # as MONAI spells an id once it has read it
     inherited = _OLD_PROTOCOL | {key: settings[key] for key in ("val_size", "test_size")}
     inherited["freeze"] = settings.get("freeze", 0)

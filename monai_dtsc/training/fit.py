@@ -7,6 +7,7 @@ from typing import Any
 
 from monai_dtsc import ranks
 from monai_dtsc.handlers.safeguard import SafeguardHandler
+from monai_dtsc.handlers.tracking import Tracker
 from monai_dtsc.handlers.training_log import TrainingLogHandler
 from monai_dtsc.model.migrations import read_checkpoint
 from monai_dtsc.networks import AutocastInferer
@@ -33,13 +34,12 @@ def fit(pipeline: Pipeline, steps: int, store: Callable[[dict[str, Any]], None] 
     `store` keeps the stage's result, and is given the same facts. Without it, a last checkpoint is saved.
     """
     stage, trainer, method, checkpoint = pipeline.stage, pipeline.trainer, pipeline.method, pipeline.checkpoint
-    settings, board = stage.settings, stage.folder / "tensorboard"
+    settings = stage.settings
     trainer.logger = logging.Logger("trainer", logging.CRITICAL)  # it would repeat each error
     trainer.state.max_epochs, trainer.state.max_iters = None, steps
-    if stage.fold is None:
-        training_log = TrainingLogHandler(method, board)
-    else:
-        training_log = TrainingLogHandler(method, board / f"fold{stage.fold}", stage.name.capitalize())
+    tracker = Tracker.of_folder(pipeline.trackers, stage.folder)
+    tracker.take_over(trainer, pipeline.evaluator)
+    training_log = TrainingLogHandler(method, stage.folder / "tensorboard", stage.fold, tracker)
     times = settings.validations or (
         TIMED_VALIDATIONS if settings.max_minutes else math.ceil(steps / stage.epoch_length)
     )

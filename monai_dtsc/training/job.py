@@ -14,6 +14,7 @@ from monai_dtsc import ranks
 from monai_dtsc.bundle_config import BundleConfig
 from monai_dtsc.console import logging_to_console, logging_to_file
 from monai_dtsc.errors import RunError
+from monai_dtsc.handlers.tracking import tracked_training
 from monai_dtsc.methods.registry import checked_arguments
 from monai_dtsc.model.scoring import check_scoring
 from monai_dtsc.networks import bf16_is_sound
@@ -85,6 +86,7 @@ class TrainingJob:
                 log.info(f"This run is already finished, and is left as it is: see {self.folder / 'report.html'}")
                 return
             stack.enter_context(logging_to_file(self.folder / "log.txt"))
+            stack.enter_context(tracked_training(self.config.trackers(), self.folder, settings))
             try:
                 self._run_stages(final, record)
             except torch.OutOfMemoryError as error:

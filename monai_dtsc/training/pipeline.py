@@ -44,6 +44,7 @@ class Pipeline:
         self.trainer: Any = config.get("train#trainer")
         self.method: SemiSupervisedHandler = config.get("method_handler")
         self.handlers: list[Any] = config.get("train#handlers")
+        self.trackers = config.trackers()
         self.checkpoint: ResumeHandler = config.get("checkpoint")
         self.evaluator: Any = config.get("validate#evaluator")
         self.network: nn.Module = unwrap(self.trainer.network)
