@@ -64,11 +64,12 @@ def _parser() -> argparse.ArgumentParser:
     spreading.add_argument("--bundle", help="whose keys to use: a name or a folder")
     spreading.add_argument("--neighbors", type=_count, default=10, help="of each case; default: %(default)s")
 
-    suggest = command("suggest", "list the unlabelled cases most worth labelling next")
-    suggest.add_argument("run", type=Path)
+    suggest = command("suggest", "list and show the unlabelled cases most worth labelling next", keys=True)
+    suggest.add_argument("run", type=Path, metavar="RUN_OR_DIR", help="a finished run, or data, which needs no labels")
     suggest.add_argument("--count", type=_count, default=50, help="default: %(default)s")
-    suggest.add_argument("--out", type=Path, help="default: RUN/suggestions.csv")
-    suggest.add_argument("--dataset_dir", help="if the data has moved")
+    suggest.add_argument("--out", type=Path, help="default: suggestions.csv, in RUN or else in the working folder")
+    suggest.add_argument("--dataset_dir", help="if a run's data has moved")
+    suggest.add_argument("--bundle", help="whose keys to use for DIR: a name or a folder")
 
     report = command("report", "write a copy of a run's report that is safe to pass on")
     report.add_argument("run", type=Path)
@@ -88,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     upgrade = command("upgrade", "rewrite the configs of a bundle that an earlier release wrote")
     upgrade.add_argument("folder", type=Path)
 
-    purge = command("purge", "delete the cache of decoded images")
+    purge = command("purge", "delete the cache of decoded images and features")
     purge.add_argument("--cache_dir")
     return parser
 
@@ -138,7 +139,7 @@ def _run(given: argparse.Namespace, keys: dict[str, Any]) -> None:
     elif given.command == "suggest":
         from monai_dtsc.apps.suggest import suggest
 
-        suggest(given.run, given.count, given.out, given.dataset_dir, given.trust_code)
+        suggest(given.run, given.count, given.out, given.dataset_dir, given.trust_code, given.bundle, **keys)
     elif given.command == "report":
         from monai_dtsc.reports.pages import share_report
 
@@ -164,7 +165,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if words[:1] == ["compare"] and words[1:2] and words[1].startswith("-"):
         words.insert(1, "")  # no study file, or a key's value would be taken for one
     given, rest = parser.parse_known_args(words)
-    if rest and given.command not in ("check", "compare", "label_spreading"):
+    if rest and given.command not in ("check", "compare", "label_spreading", "suggest"):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         with logging_to_console():

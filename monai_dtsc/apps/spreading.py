@@ -5,19 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch.nn.functional as F
 from sklearn.semi_supervised import LabelSpreading
 
 from monai_dtsc.apps.training import open_bundle, settings_of
 from monai_dtsc.data.tables import write_table
-from monai_dtsc.handlers.resume import seed_everything
 from monai_dtsc.model.calibration import Calibration
 from monai_dtsc.model.decisions import Decider
-from monai_dtsc.model.forward import forward
 from monai_dtsc.model.scoring import check_scoring, headline, score_cases
-from monai_dtsc.networks import Classifier, to_channels_last
 from monai_dtsc.storage import FORMAT, write_json
-from monai_dtsc.training.presets import with_preset
+from monai_dtsc.training.probe.components import directions
+from monai_dtsc.training.probe.encoder import features_without_run
 from monai_dtsc.training.reading import cohort_for
 from monai_dtsc.training.run_folder import locked, refuse_inside, refuse_taken
 
@@ -38,22 +35,20 @@ def spread(features: np.ndarray, labels: np.ndarray, queries: np.ndarray, option
 
 def label_spreading(data: str, bundle: str | None, folder: Path, neighbors: int, keys: dict[str, Any]) -> None:
     """The graph holds the training cases alone. Every case is then labelled by its neighbours in it."""
-    settings = settings_of(open_bundle(bundle, {"cross_fit": False, **keys, "dataset_dir": data}))
+    config = open_bundle(bundle, {"cross_fit": False, **keys, "dataset_dir": data})
+    settings = settings_of(config)
     refuse_inside(folder, data)
     refuse_taken(folder)
     cohort = cohort_for(settings)
     check_scoring(cohort.cases, settings)
     log.info(cohort.summary())
-    size, classes = cohort.preprocess.size, cohort.classes
-    settings = with_preset(settings, len(size))
-    weights = settings.weights or settings.backbone_weights
+    classes = cohort.classes
     decider = Decider(cohort.task, classes, Calibration.none(cohort.task, len(classes))).with_keys(settings)
-    seed_everything(settings.seed)
-    network = Classifier(settings.backbone, cohort.preprocess.channels, len(classes), size, settings.volumes, weights)
-    cases = cohort.cases[cohort.cases["split"].isin(["train", "val", *["test"] * settings.score_test])]
-    output = forward(to_channels_last(network.to(settings.chosen_device())), cohort.dataset(cases), None)
+    cases = cohort.cases[
+        cohort.cases["split"].isin(["train", "val", "test"] if settings.score_test else ["train", "val"])
+    ]
     train = (cases["split"] == "train").to_numpy(copy=True)
-    features = F.normalize(output.features - output.features[train].mean(dim=0)).numpy()
+    features = directions(features_without_run(config, settings, cohort), cases, settings.seed)
     marks = cohort.marks(cases[train])
     if not cohort.task.exclusive:
         said = np.stack([spread(features[train], column, features, 2, neighbors)[:, 1] for column in marks.T], axis=1)

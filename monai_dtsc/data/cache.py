@@ -12,7 +12,7 @@ import re
 import shutil
 import uuid
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -126,6 +126,13 @@ def _discard(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def _entries(segment: str, cases: dict[str, Any]) -> dict[str, Entry]:
+    return {
+        key: Entry(segment, slot, content, shape, CaseFacts(*facts))
+        for slot, (key, (content, shape, facts)) in enumerate(cases.items())
+    }
+
+
 class Cache:
     """The part of the cache that belongs to one data folder."""
 
@@ -179,8 +186,10 @@ class Cache:
     def decode(self, cases: pd.Series, preprocess: Preprocess, workers: int | None) -> pd.DataFrame:
         """For each case its `segment`, `slot`, `content`, `shape` and `facts`, or else its `problem`."""
         prefix, keys = digest(preprocess), [self.key_of(sources) for sources in cases]
-        with FileLock(self.folder / f"{prefix}.lock", mode=0o600):  # so that other ranks and runs wait for the result
-            entries = self._stored_entries(prefix, set(keys))
+        with self.locked(prefix):
+            entries: dict[str, Entry] = {}
+            for segment, held in self.sound_segments(prefix, set(keys), _PARTS).items():
+                entries |= _entries(segment, held)
             missing = {key: sources for key, sources in zip(keys, cases, strict=True) if key not in entries}
             chunk = decoding_chunk(len(preprocess.size))
             results = parallel_map(partial(_decode, preprocess), list(missing.values()), workers, "Decoding", chunk)
@@ -197,38 +206,40 @@ class Cache:
                 entries |= self._write(prefix, waiting)
         return pd.DataFrame([entries[key] for key in keys], cases.index, list(Entry._fields))
 
-    def _stored_entries(self, prefix: str, wanted: set[str]) -> dict[str, Entry]:
-        """The entries of the sound segments that hold a wanted case. Damaged and unfinished segments are deleted."""
-        entries: dict[str, Entry] = {}
+    def _write(self, prefix: str, decoded: dict[str, Decoded]) -> dict[str, Entry]:
+        arrays = {part: np.stack([getattr(case, part) for case in decoded.values()]) for part in _PARTS}
+        cases = {key: (case.content, case.shape, case.facts) for key, case in decoded.items()}
+        return _entries(self.write_segment(prefix, cases, arrays), cases)
+
+    def locked(self, prefix: str) -> FileLock:
+        """Hold this to find or write the segments with a prefix, so that other ranks and runs wait for the result."""
+        return FileLock(self.folder / f"{prefix}.lock", mode=0o600)
+
+    def sound_segments(self, prefix: str, wanted: set[str], parts: Iterable[str]) -> dict[str, dict[str, Any]]:
+        """The cases of each sound segment that holds a wanted one. Damaged and unfinished segments are deleted."""
+        segments = {}
         for name in sorted({path.name.partition(".")[0] for path in self.folder.glob(f"{prefix}-*")}):
             index = self.recall(name)
             if index and wanted.isdisjoint(index["cases"]):
                 continue
-            if index and index["checksums"] == self._checksums(name):
-                entries |= self._entries(name, index["cases"])
+            if index and index["checksums"] == self._checksums(name, parts):
+                segments[str(self.folder / name)] = index["cases"]
             else:
                 for path in self.folder.glob(f"{name}.*"):
                     _discard(path)
-        return entries
+        return segments
 
-    def _checksums(self, name: str) -> list[int | None]:
-        return [_checksum(self.folder / f"{name}.{part}.npy") for part in _PARTS]
-
-    def _entries(self, name: str, cases: dict[str, Any]) -> dict[str, Entry]:
-        segment = str(self.folder / name)
-        return {
-            key: Entry(segment, slot, content, shape, CaseFacts(*facts))
-            for slot, (key, (content, shape, facts)) in enumerate(cases.items())
-        }
-
-    def _write(self, prefix: str, decoded: dict[str, Decoded]) -> dict[str, Entry]:
+    def write_segment(self, prefix: str, cases: dict[str, Any], arrays: dict[str, np.ndarray]) -> str:
+        """Store arrays with a row for each of `cases`, and return the segment, as `read_cached` takes it."""
         name = f"{prefix}-{uuid.uuid4().hex}"
-        for part in _PARTS:
+        for part, array in arrays.items():
             with atomic(self.folder / f"{name}.{part}.npy", 0o600) as file:
-                np.save(file, np.stack([getattr(case, part) for case in decoded.values()]))
-        cases = {key: (case.content, case.shape, case.facts) for key, case in decoded.items()}
-        self.note(name, {"cases": cases, "checksums": self._checksums(name)})  # last, since it makes the segment count
-        return self._entries(name, cases)
+                np.save(file, array)
+        self.note(name, {"cases": cases, "checksums": self._checksums(name, arrays)})  # this makes the segment count
+        return str(self.folder / name)
+
+    def _checksums(self, name: str, parts: Iterable[str]) -> list[int | None]:
+        return [_checksum(self.folder / f"{name}.{part}.npy") for part in parts]
 
 
 def read_cached(segments: np.ndarray, slots: np.ndarray, part: str = "pixels") -> np.ndarray:

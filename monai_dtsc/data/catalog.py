@@ -28,6 +28,7 @@ from monai_dtsc.io.cases import list_files
 from monai_dtsc.tasks import MultiClass, MultiLabel, Task
 
 log = logging.getLogger(__name__)
+FOLDERS, MANY_CLASSES = "class folders", 20
 
 
 @dataclass
@@ -82,7 +83,7 @@ def _check_renamed(settings: ReadSettings, labels: Iterable[str], multi_label: b
     """A name in the key `classes` that no label has is a mistake in typing."""
     names = {name.strip() for label in labels for name in (label.split("|") if multi_label else [label])}
     folded = {spelling.casefold() for name in names for spelling in (name, name.removeprefix("?"))}
-    for name in settings.classes:
+    for name in settings.classes if names - {""} else ():  # with no labels yet, it is meant for `more_labels`
         if name.casefold() not in folded:
             raise unknown("class in the key classes:", name, names - {""})
 
@@ -107,7 +108,8 @@ def _no_label_column(table: LabelTable) -> InputError:
     example = f", as in {option('label_column', counts[counts > 1].idxmin())}" if (counts > 1).any() else ""
     return InputError(
         f"{table.name}: no column is clearly the label (of {some(table.others, 12) or 'none left'}). "
-        f"Name it in label_column{example}, or give a list if each class has a column."
+        f"Name it in label_column{example}, or give a list if each class has a column. "
+        "If there are no labels yet, add an empty column named label."
     )
 
 
@@ -115,7 +117,8 @@ def _from_tables(
     root: Path, cases: pd.DataFrame, tables: list[LabelTable], settings: ReadSettings, known: Sequence[str]
 ) -> Catalog:
     """The catalog of cases whose labels are in tables. The tables win over folders."""
-    if not known and not any(table.label_columns for table in tables):
+    is_a_list = tables[0].key is not None and not any(table.others for table in tables)  # of cases, with no labels yet
+    if not known and not is_a_list and not any(table.label_columns for table in tables):
         raise _no_label_column(tables[0]) if tables[0].key else no_key(tables[0])
     if not known and set(tables[0].cells) == {"image", "label", "patient", "doubt"}:
         raise InputError(
@@ -128,7 +131,7 @@ def _from_tables(
     columns = [each.by_case(each.table.cells[column]) for each in joined for column in each.table.cells]
     cases = cases.assign(kept=selection.keeps_cases(cases, columns), label="", written="")
     missing = missing_rows(joined, cases, selection)
-    if not known and missing and all(each.case_of.empty for each in labeled):
+    if not known and missing and labeled and all(each.case_of.empty for each in labeled):
         raise nothing_matches(missing[0], some(each.table.name for each in labeled))
 
     multi_label = bool(settings.multi_label) or any(each.table.multi_label for each in labeled)
@@ -165,7 +168,7 @@ def _labeled_cases(settings: ReadSettings, cache: Cache | None, known: Sequence[
     tables = tables or read_tables(choose_tables(root, paths, cases["label"], settings), settings, known)
     if not tables:
         labels = from_names(cases, settings.label_pattern) if settings.label_pattern else list(cases["label"])
-        origin = "class folders" if labels == list(cases["label"]) else "class folders and file names"
+        origin = FOLDERS if labels == list(cases["label"]) else "class folders and file names"
         catalog = Catalog(root, cases.assign(label=labels), [], _task(settings.multi_label), origin)
         return _from_own_labels(catalog, settings, known)
     catalog = _from_tables(root, cases, tables, settings, known)
@@ -174,20 +177,41 @@ def _labeled_cases(settings: ReadSettings, cache: Cache | None, known: Sequence[
     return replace(catalog, missing=[]) if file else catalog  # a table may cover more than the one file
 
 
-def read_more_labels(file: Path, catalog: Catalog, cases: pd.DataFrame, classes: Sequence[str]) -> pd.Series:
-    """The labels that a table gives to some of `cases`, spelled like `classes`."""
-    settings = ReadSettings(multi_label=not catalog.task.exclusive)
-    joined = join(read_tables([file], settings, classes)[:1], cases, catalog.root)
-    if not joined[0].table.label_columns:
-        raise InputError(f"more_labels: {file} has no label column. Correct it.")
+def read_more_labels(
+    files: Sequence[str], root: Path, cases: pd.DataFrame, settings: ReadSettings, classes: Sequence[str]
+) -> tuple[pd.Series, Task]:
+    """The labels that tables give to some of `cases`, spelled like `classes`, and the task that they are for."""
+    joined = join([read_tables([Path(file)], settings, classes)[0] for file in dict.fromkeys(files)], cases, root)
+    for each in joined:
+        if not each.table.label_columns:
+            raise InputError(f"more_labels: {each.table.path} has no label column. Correct it.")
     if missing := missing_rows(joined, cases, Selection(settings)):
         raise InputError(f"more_labels: {' '.join(missing[0])}. Correct it.")
-    return case_labels(joined, cases, not catalog.task.exclusive, settings, classes)[0]["label"]
+    multi_label = settings.multi_label
+    if multi_label is None:
+        multi_label = any(each.table.multi_label for each in joined)
+    return case_labels(joined, cases, multi_label, settings, classes)[0]["label"], _task(multi_label)
 
 
-def read_catalog(settings: ReadSettings, cache: Cache | None = None, known: Sequence[str] = ()) -> Catalog:
-    """`known` is the classes of a trained model. With it labels are optional, and a table alone lists the cases."""
+def _without_false_classes(catalog: Catalog) -> Catalog:
+    """Cases that are waiting for labels may lie in one folder, or in a folder each. Such folders are not classes."""
+    names = catalog.cases["label"][catalog.cases["kept"]].dropna().unique()
+    if catalog.origin != FOLDERS or "" in names or 1 < len(names) <= MANY_CLASSES:
+        return catalog
+    log.info(f"No case would be left to label, so the folder {some(names)} is not read as a class.")
+    return replace(catalog, cases=catalog.cases.assign(label="", written=""))
+
+
+def read_catalog(
+    settings: ReadSettings, cache: Cache | None = None, known: Sequence[str] = (), awaits_labels: bool = False
+) -> Catalog:
+    """`known` is the classes of a trained model. With it labels are optional, and a table alone lists the cases.
+
+    `awaits_labels` says that some of the cases are expected to have no label.
+    """
     catalog = _labeled_cases(settings, cache, known)
+    if awaits_labels:
+        catalog = _without_false_classes(catalog)
     kept = catalog.cases["kept"]
     if not kept.all():
         log.info(f"Left out by include and exclude, or not listed: {(~kept).sum()}.")

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from monai_dtsc.data.cache import Cache
-from monai_dtsc.data.catalog import Catalog, read_catalog, read_more_labels
+from monai_dtsc.data.catalog import MANY_CLASSES, Catalog, read_catalog, read_more_labels
 from monai_dtsc.data.loaders import CaseDataset
-from monai_dtsc.data.settings import DataSettings
+from monai_dtsc.data.settings import DataSettings, ReadSettings
 from monai_dtsc.data.splits.groups import add_groups, stored_groups
 from monai_dtsc.data.splits.roles import assign_roles
 from monai_dtsc.data.splits.seen import Seen, cached_sketches, checksum
@@ -24,6 +24,7 @@ from monai_dtsc.tasks import Task
 from monai_dtsc.transforms import Preprocess
 
 log = logging.getLogger(__name__)
+_LABEL_KEYS = {"multi_label", "label_separator", "classes", "blank", "uncertain", "disagreement"}
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Cohort:
     origin: str
     leaky: bool
     seen: Seen  # by the weights that the run starts from
+    cache: Cache
 
     @property
     def cross_folds(self) -> int:
@@ -175,7 +177,10 @@ def _check_classes(catalog: Catalog, labels: pd.Series, settings: DataSettings) 
             f"{start}, which look like measurements. Regression is not supported: write ranges in the table, or name "
             "another column in label_column. If each number is a class, give --many_classes true."
         )
-    if len(found) > max(20, len(labeled) if not task.exclusive else len(labeled) / 2) and not settings.many_classes:
+    if (
+        len(found) > max(MANY_CLASSES, len(labeled) if not task.exclusive else len(labeled) / 2)
+        and not settings.many_classes
+    ):
         raise InputError(
             f"{start} for {len(labels)} cases. Put the images in a folder for each class, or add a labels.csv with the "
             "columns image and label. If these are the classes, give --many_classes true."
@@ -187,13 +192,8 @@ def _check_classes(catalog: Catalog, labels: pd.Series, settings: DataSettings) 
         )
 
 
-def _add_labels(cases: pd.DataFrame, file: str, catalog: Catalog, classes: list[str]) -> None:
-    """Labels that came after the split was made, which therefore stays as it was."""
-    labels = read_more_labels(Path(file), catalog, cases, classes)
-    if new := set(catalog.task.classes_in(labels)) - set(classes):
-        raise InputError(
-            f"more_labels: {some(sorted(new))} in {Path(file).name} is not one of {some(classes, 20)}. Correct it."
-        )
+def _add_labels(cases: pd.DataFrame, labels: pd.Series) -> None:
+    """Labels that came after the split was made, which therefore stays as it was. None is a class that is dropped."""
     given = labels != ""
     wrong = given & ((cases["split"] != "train") | ((cases["label"] != "") & (cases["label"] != labels)))
     if wrong.any():
@@ -201,20 +201,59 @@ def _add_labels(cases: pd.DataFrame, file: str, catalog: Catalog, classes: list[
             f"more_labels: {some(cases['image'][wrong])} is not an unlabelled training case. "
             "Use the data and the keys of the run that suggested it."
         )
-    cases.loc[given, "label"] = labels[given]
+    cases.loc[given, "label"] = labels[given].fillna("")
+    cases.loc[labels.isna(), ["split", "note"]] = "unused", "its class is dropped"
+
+
+def _later_labels(cases: pd.DataFrame, file: str, catalog: Catalog, classes: list[str]) -> pd.Series:
+    """The labels in one table of `more_labels`, where the data's own labels have settled the classes."""
+    reading = ReadSettings(multi_label=not catalog.task.exclusive)
+    labels = read_more_labels([file], catalog.root, cases, reading, classes)[0]
+    if new := set(catalog.task.classes_in(labels)) - set(classes):
+        raise InputError(
+            f"more_labels: {some(sorted(new))} in {Path(file).name} is not one of {some(classes, 20)}. Correct it."
+        )
+    return labels
+
+
+def _first_labels(cases: pd.DataFrame, catalog: Catalog, settings: DataSettings) -> tuple[pd.Series, Catalog]:
+    """The labels in `more_labels`, where they are the first. They then name the classes, and may set the task."""
+    if not settings.more_labels:
+        return pd.Series("", cases.index, object), catalog
+    if settings.test_size or settings.val_size:
+        log.warning(
+            "test_size and val_size hold out none of more_labels, which are no random sample. "
+            "For a test split, label random cases and put them on the side test."
+        )
+    reading = ReadSettings(**settings.model_dump(include=_LABEL_KEYS))
+    own = catalog.task.classes_in(cases["label"])
+    if own or not catalog.task.exclusive:
+        reading.multi_label = not catalog.task.exclusive
+    labels, task = read_more_labels(settings.more_labels, catalog.root, cases, reading, own)
+    return labels, replace(catalog, task=task, origin=some(Path(file).name for file in settings.more_labels))
 
 
 def load_cohort(
-    settings: DataSettings, image_size: Callable[[int], int | Sequence[int]], seen: Seen | None = None
+    settings: DataSettings,
+    image_size: Callable[[int], int | Sequence[int]],
+    seen: Seen | None = None,
+    needs_labels: bool = True,
 ) -> Cohort:
-    """`image_size` gives the input's size for 2 or 3 spatial dimensions. Cases that are `seen` are never held out."""
+    """`image_size` gives the input's size for 2 or 3 spatial dimensions. Cases that are `seen` are never held out.
+
+    Unless it `needs_labels`, the cohort may have too few to train on, or none.
+    """
     seen = seen or Seen()
     place = settings.dataset_dir or str(Path(settings.labels[0]).parent)
     cache = Cache(settings.cache_dir, place)
-    catalog = read_catalog(settings, cache)
+    in_loop = bool(settings.more_labels) or not needs_labels  # that of suggesting and labelling
+    awaits_labels = in_loop and settings.label_fraction == 1 and not settings.many_classes
+    catalog = read_catalog(settings, cache, awaits_labels=awaits_labels)
     dropped = catalog.cases["label"].isna()
     cases = catalog.cases[~dropped]
-    _check_classes(catalog, cases["label"], settings)
+    from_nothing = in_loop and len(catalog.task.classes_in(cases["label"])) < catalog.task.min_classes
+    if not from_nothing:
+        _check_classes(catalog, cases["label"], settings)
     preprocess, decoded = survey_and_decode(cases["sources"], settings, cache, image_size)
     cases = cases.assign(**decoded.assign(problem=cases["problem"].where(cases["problem"] != "", decoded["problem"])))
     bad = cases["problem"] != ""
@@ -224,8 +263,15 @@ def load_cohort(
     left_out = [(image, f"skipped: {reason}") for image, reason in problems]
     left_out += [(image, "its class is dropped") for image in catalog.cases["image"][dropped]]
 
-    cases = add_groups(cases[~bad].reset_index(drop=True), cache)
-    classes = catalog.task.classes_in(cases["label"])
+    cases = cases[~bad].reset_index(drop=True)
+    labels = cases["label"]
+    if from_nothing:
+        first, catalog = _first_labels(cases, catalog, settings)
+        labels = labels.where(labels != "", first.fillna(""))
+        if needs_labels:
+            _check_classes(catalog, labels, settings)
+    cases = add_groups(cases.assign(label=labels), cache).assign(label=cases["label"])
+    classes = catalog.task.classes_in(labels)
     if settings.groups_from:
         cases["group"] = stored_groups(cases, Path(settings.groups_from))
     cases["seen"] = seen.among(cases, cached_sketches(cases)) if seen.checksums else False
@@ -234,11 +280,16 @@ def load_cohort(
             f"The starting weights have seen {cases['seen'].sum()} of the cases or their patients. None is held out."
         )
     cases, leaky, cross_fit = split_cases(cases, settings, catalog.task)
-    for file in settings.more_labels:
-        _add_labels(cases, file, catalog, classes)
+    if from_nothing:
+        _add_labels(cases, first)
+    else:
+        for file in settings.more_labels:
+            _add_labels(cases, _later_labels(cases, file, catalog, classes))
     cases = assign_roles(cases, settings, catalog.task, cross_fit)
     unused = pd.DataFrame(left_out, columns=["image", "note"], dtype=object)
-    cohort = Cohort(cases, unused, classes, catalog.task, preprocess, catalog.origin, leaky, seen)
+    cohort = Cohort(cases, unused, classes, catalog.task, preprocess, catalog.origin, leaky, seen, cache)
+    if not needs_labels:
+        return cohort
     taught = catalog.task.classes_in(cohort.side("train", True)["label"])
     untaught = sorted(set(classes) - set(taught))
     if len(taught) < catalog.task.min_classes or (untaught and catalog.task.exclusive and settings.fold is None):

@@ -21,6 +21,7 @@ from monai_dtsc.methods.freematch import FreeMatchHandler
 from monai_dtsc.methods.mean_teacher import MeanTeacherHandler
 from monai_dtsc.methods.mixmatch import MixMatchHandler
 from monai_dtsc.methods.noteacher import NoTeacherGAHandler, NoTeacherHandler
+from monai_dtsc.methods.probe import PROBE, ProbeRecipe
 from monai_dtsc.methods.pseudo_label import PseudoLabelHandler
 from monai_dtsc.methods.rac_mt import RACMTHandler
 from monai_dtsc.methods.semicvt import SemiCVTHandler
@@ -66,15 +67,16 @@ def _find(name: str) -> type[SemiSupervisedHandler]:
         )
     kind = METHODS.get(name) or ("." in name and locate(name))
     if not (isinstance(kind, type) and issubclass(kind, SemiSupervisedHandler)):
-        raise unknown("method", name, METHODS)
+        raise unknown("method", name, [*METHODS, PROBE])
     return kind
 
 
 def checked_arguments(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """`arguments` as the types that the method declares."""
+    kind = ProbeRecipe if name == PROBE else _find(name)
     declared = {
         key: Any if parameter.annotation is parameter.empty else parameter.annotation
-        for base in reversed(_find(name).__mro__[:-1])
+        for base in reversed(kind.__mro__[:-1])
         for key, parameter in inspect.signature(base, eval_str=True).parameters.items()
         if key not in _WIRING and parameter.kind is not parameter.VAR_KEYWORD
     }

@@ -13,11 +13,11 @@ from monai.transforms import Compose, MapTransform
 from torch import nn
 
 from monai_dtsc.errors import InputError
-from monai_dtsc.model.files import ENSEMBLE
-from monai_dtsc.networks import Classifier, Ensemble
+from monai_dtsc.model.files import ENSEMBLE, LINEAR_PROBE
+from monai_dtsc.networks import Classifier, Ensemble, LinearProbe
 
 Trust = bool | Collection[str]  # everything, nothing, or these targets
-_OURS = {"monai_dtsc.networks.Classifier": Classifier, ENSEMBLE: Ensemble}
+_OURS = {"monai_dtsc.networks.Classifier": Classifier, ENSEMBLE: Ensemble, LINEAR_PROBE: LinearProbe}
 # None of these runs, reads or downloads anything that an argument names, once `pretrained` is off.
 _MONAI_NETWORKS = re.compile(r"monai\.networks\.nets\.(classifier|densenet|efficientnet|regressor|resnet|senet|vit)")
 _MONAI_TRANSFORMS = re.compile(r"monai\.transforms\.(croppad|intensity|spatial)\.dictionary")

@@ -7,6 +7,7 @@ from monai_dtsc.errors import InputError
 from monai_dtsc.model.migrations import read_model, read_run
 
 CALIBRATED, ENSEMBLE = "monai_dtsc.networks.calibrated", "monai_dtsc.networks.Ensemble"
+LINEAR_PROBE = "monai_dtsc.networks.LinearProbe"
 
 
 def files_folder(place: str | Path) -> Path | None:
@@ -23,6 +24,8 @@ def leading_member(network: dict[str, Any]) -> dict[str, Any]:
     """From a config entry of a model's network, that of the one bare network which is fine-tuned."""
     if network.get("_target_") == CALIBRATED:
         return leading_member(network["network"])
+    if network.get("_target_") == LINEAR_PROBE:
+        return network["encoder"]
     return network["members"][-1] if network.get("_target_") == ENSEMBLE else network
 
 

@@ -21,11 +21,11 @@ def flat_view(case: Tensor, depth: int | None = None) -> Tensor:
     return case if len(case) == 3 else case[:1]
 
 
-def preview(case: Tensor) -> Tensor:
+def preview(case: Tensor, side: int = PREVIEW) -> Tensor:
     """Small, and in 8 bits."""
     if case.min() < 0 or case.max() > 1:  # after a user's own normalisation
         case = (case - case.min()) / (case.max() - case.min())
-    small = F.interpolate(flat_view(case)[None], (PREVIEW, PREVIEW), mode="bilinear", antialias=True)[0]
+    small = F.interpolate(flat_view(case)[None], (side, side), mode="bilinear", antialias=True)[0]
     return (255 * small.clamp(0, 1)).round().byte()
 
 

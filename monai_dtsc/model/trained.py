@@ -22,7 +22,7 @@ from monai_dtsc.model.building import Trust, build
 from monai_dtsc.model.calibration import Calibration
 from monai_dtsc.model.decisions import Decider
 from monai_dtsc.model.description import Description
-from monai_dtsc.model.files import ENSEMBLE, files_folder
+from monai_dtsc.model.files import ENSEMBLE, LINEAR_PROBE, files_folder
 from monai_dtsc.model.forward import collect
 from monai_dtsc.model.migrations import read_model, seen_in_old_run
 from monai_dtsc.model.new_cases import NewCases
@@ -207,9 +207,12 @@ def start_from(network: nn.Module, place: str, classes: list[str]) -> None:
     folder = files_folder(place)
     assert folder is not None
     weights, before = read_weights(folder / "model.pt"), read_model(folder)[0]
+    prefix = ""  # of the one bare network among the weights
     if before["network"].get("_target_") == ENSEMBLE:
         prefix = f"members.{len(before['network']['members']) - 1}."
-        weights = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+    elif before["network"].get("_target_") == LINEAR_PROBE:
+        prefix = "encoder."
+    weights = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
     if isinstance(network, Classifier) and before["classes"] != classes:
         network.head = nn.Linear(network.head.in_features, len(classes))
         weights |= network.head.state_dict(prefix="head.")

@@ -6,6 +6,7 @@ from monai_dtsc.networks.classifier import Classifier
 from monai_dtsc.networks.copies import clean_copy, frozen_statistics, sibling
 from monai_dtsc.networks.encoders.depths import feature_maps
 from monai_dtsc.networks.ensemble import Ensemble
+from monai_dtsc.networks.features import LinearProbe
 from monai_dtsc.networks.heads import mlp
 from monai_dtsc.networks.inferer import AutocastInferer, bf16_is_sound, has_bf16, to_channels_last
 from monai_dtsc.networks.tap import FeatureTap, Output, logits_of, unwrap
@@ -16,6 +17,7 @@ __all__ = [
     "Classifier",
     "Ensemble",
     "FeatureTap",
+    "LinearProbe",
     "Output",
     "SlicePooling",
     "bf16_is_sound",

@@ -27,7 +27,13 @@ def _overlay(case: Tensor, heat: Tensor) -> Tensor:
 
 @torch.no_grad()
 def explain(
-    model: Model, references: References | None, case: Tensor, image: str, label: str, probabilities: np.ndarray
+    model: Model,
+    references: References | None,
+    case: Tensor,
+    image: str,
+    label: str,
+    probabilities: np.ndarray,
+    with_map: bool = True,
 ) -> dict[str, Any]:
     """Make one card of a page. A volume is shown at the slice with the most evidence.
 
@@ -40,7 +46,9 @@ def explain(
     def predict(batch: Tensor) -> np.ndarray:
         return model.probabilities(logits_of(model.network(batch.to(model.device))).cpu())[:, likeliest]
 
-    heat = occlusion_map(predict, case, batch_size_for(case.shape[1:], model.device))
+    heat = torch.zeros_like(case[:1])
+    if with_map:
+        heat = occlusion_map(predict, case, batch_size_for(case.shape[1:], model.device))
     depth = None
     if case.ndim == 4:
         depth = int(heat.sum((0, 1, 2)).argmax()) if heat.any() else case.shape[3] // 2
@@ -51,7 +59,7 @@ def explain(
         "said": model.description.classes[likeliest],
         "probability": float(probabilities[likeliest]),
         "picture": picture_url(preview(flat)),
-        "heat": picture_url(preview(_overlay(flat, flat_view(heat, depth)))),
+        "heat": picture_url(preview(_overlay(flat, flat_view(heat, depth)))) if with_map else None,
         "slice": depth,
         "similar": [],
     }

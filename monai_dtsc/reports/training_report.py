@@ -13,6 +13,7 @@ from monai_dtsc.data.sampling import round_robin
 from monai_dtsc.model.references import References
 from monai_dtsc.model.scoring import Scored
 from monai_dtsc.model.trained import Model
+from monai_dtsc.networks import LinearProbe
 from monai_dtsc.reports import charts
 from monai_dtsc.reports.explain import explain
 from monai_dtsc.reports.pages import write_page
@@ -84,8 +85,11 @@ def _cards(
     chosen = [place for place in np.argsort(belief)[:CARDS] if belief[place] < limit]
     images, labels = list(cases["image"]), list(cases["label"])
     dataset = with_transform(cohort.dataset(cases), model.transform)
+    with_map = not isinstance(model.network, LinearProbe)  # the maps would take longer than all the rest of its run
     return [
-        explain(model, references, dataset[place]["image"], images[place], labels[place], probabilities[place])
+        explain(
+            model, references, dataset[place]["image"], images[place], labels[place], probabilities[place], with_map
+        )
         for place in chosen
     ]
 

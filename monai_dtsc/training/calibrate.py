@@ -11,7 +11,7 @@ from monai_dtsc.model.calibration import Calibration, HeldOut, fit_calibration, 
 from monai_dtsc.model.decisions import operating_points, positive_classes
 from monai_dtsc.model.prevalence import check_estimable, estimate_prevalence, given_prevalence
 from monai_dtsc.training.cross_fit import Folds, probe_cases
-from monai_dtsc.training.pipeline import Pipeline
+from monai_dtsc.training.pipeline import Predictor
 from monai_dtsc.training.settings import TrainSettings
 
 ESTIMATE_CASES = 1500
@@ -47,7 +47,7 @@ def check_decision_keys(cohort: Cohort, settings: TrainSettings) -> None:
 
 
 def calibrate(
-    pipeline: Pipeline, network: nn.Module, layer: str | None, folds: Folds, cases: pd.DataFrame, logits: Tensor
+    pipeline: Predictor, network: nn.Module, layer: str | None, folds: Folds, cases: pd.DataFrame, logits: Tensor
 ) -> tuple[Calibration, np.ndarray]:
     """The calibration of `network`, and the calibrated probabilities of `cases`.
 

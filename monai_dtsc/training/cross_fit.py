@@ -18,7 +18,7 @@ from monai_dtsc.data import Cohort
 from monai_dtsc.networks import clean_copy
 from monai_dtsc.storage import atomic
 from monai_dtsc.training.fit import fit, prepare
-from monai_dtsc.training.pipeline import Pipeline
+from monai_dtsc.training.pipeline import Pipeline, Predictor
 
 FOLD_SHARE, MIN_FOLD_STEPS = 1 / 2, 30
 PROBE_CASES, MIN_PROBE_CASES = 200, 30
@@ -55,22 +55,23 @@ class Folds:
 
     def train(self, pipeline: Pipeline, steps: int, keep_weights: bool) -> None:
         """Train the fold that the pipeline was built for, and store its predictions."""
-        fold, cases, network = pipeline.stage.fold, self.cohort.cases, pipeline.network
+        fold = pipeline.stage.fold
         assert fold is not None
-
-        def store(facts: dict[str, Any]) -> None:
-            result = {
-                "facts": facts,
-                "held_out": pipeline.predict(network, cases[cases["cross_fold"] == fold]).logits,
-                "probe": pipeline.predict(network, probe_cases(self.cohort)).logits,
-                "weights": network.state_dict() if keep_weights else None,
-            }
-            self.folder.mkdir(exist_ok=True)
-            with atomic(self._path(fold)) as file:
-                torch.save(result, file)
-
         prepare(pipeline)
-        fit(pipeline, steps, store)
+        fit(pipeline, steps, lambda facts: self.store(fold, pipeline, facts, keep_weights))
+
+    def store(self, fold: int, fitted: Predictor, facts: dict[str, Any], keep_weights: bool) -> None:
+        """Keep the predictions of a network that has just been fitted without this fold."""
+        cases, network = self.cohort.cases, fitted.network
+        result = {
+            "facts": facts,
+            "held_out": fitted.predict(network, cases[cases["cross_fold"] == fold]).logits,
+            "probe": fitted.predict(network, probe_cases(self.cohort)).logits,
+            "weights": network.state_dict() if keep_weights else None,
+        }
+        self.folder.mkdir(exist_ok=True)
+        with atomic(self._path(fold)) as file:
+            torch.save(result, file)
 
     def facts(self) -> list[dict[str, Any]]:
         return [result["facts"] for result in self._results()]

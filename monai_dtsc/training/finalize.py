@@ -33,7 +33,7 @@ from monai_dtsc.networks.tap import feature_reader
 from monai_dtsc.storage import FORMAT, atomic, write_json
 from monai_dtsc.training.calibrate import calibrate, calibration_cases
 from monai_dtsc.training.cross_fit import Folds, allow_for_more_labels
-from monai_dtsc.training.pipeline import Pipeline
+from monai_dtsc.training.pipeline import Predictor
 from monai_dtsc.training.process import peak_megabytes
 from monai_dtsc.training.reading import cohort_of_run
 from monai_dtsc.training.run_folder import locked
@@ -50,10 +50,10 @@ def _reference_sample(cohort: Cohort) -> pd.DataFrame:
     return cases.iloc[np.argsort((cases["label"] == "").to_numpy(), kind="stable")[:REFERENCE_CASES]]
 
 
-def _assemble(pipeline: Pipeline, folds: Folds) -> tuple[nn.Module, Description]:
+def _assemble(pipeline: Predictor, folds: Folds) -> tuple[nn.Module, Description]:
     """The model's network and its description. The key `ensemble` adds the fold networks to the final one."""
     cohort, settings = pipeline.stage.cohort, pipeline.stage.settings
-    network, entry, layer = pipeline.network.eval(), pipeline.network_entry, pipeline.method.feature_layer
+    network, entry, layer = pipeline.network.eval(), pipeline.network_entry, pipeline.feature_layer
     if settings.ensemble:
         layer = f"members.{len(folds)}.{feature_reader(network, layer)[0]}"
         network, entry = (
@@ -84,7 +84,7 @@ def _scored(model: Model, cases: pd.DataFrame, output: Output) -> Scored:
     return Scored(cases, model.probabilities(output.logits), output.features)
 
 
-def _make_model(pipeline: Pipeline, folds: Folds) -> tuple[Model, dict[str, Scored]]:
+def _make_model(pipeline: Predictor, folds: Folds) -> tuple[Model, dict[str, Scored]]:
     """The calibrated model, and its results for "train", which is a sample, and "val" if any cases were held out."""
     cohort, (network, about) = pipeline.stage.cohort, _assemble(pipeline, folds)
     cases, logits, features = cohort.side("val", True), torch.zeros(0, len(cohort.classes)), None
@@ -123,7 +123,7 @@ def _titled(metrics: dict[str, Any]) -> dict[str, Any]:
     return {title: metrics[side] for side, title in titles.items() if metrics[side]}
 
 
-def finalize(pipeline: Pipeline, folds: Folds, record: dict[str, Any], facts: dict[str, Any]) -> None:
+def finalize(pipeline: Predictor, folds: Folds, record: dict[str, Any], facts: dict[str, Any]) -> None:
     """`facts` are those of the final stage."""
     from monai_dtsc.reports.training_report import write_report  # matplotlib is slow to import
 
@@ -134,7 +134,7 @@ def finalize(pipeline: Pipeline, folds: Folds, record: dict[str, Any], facts: di
     references = References.of(cohort, sides["train"].cases, sides["train"].features)
     references.save(folder)
     read = cohort.cases[cohort.cases["split"].isin(["train", "val"])]
-    pool = (read["split"] == "train") & (pipeline.method.unlabeled_loader is not None)
+    pool = (read["split"] == "train") & pipeline.reads_unlabeled
     with atomic(folder / "seen.pt") as file:
         torch.save(vars(cohort.seen.plus(read[(read["label"] != "") | pool])), file)
 
@@ -161,7 +161,7 @@ def finalize(pipeline: Pipeline, folds: Folds, record: dict[str, Any], facts: di
         "folds": {
             "count": len(folds),
             "steps": int(stages["steps"][0]),
-            "labels_alone": pipeline.method.takes_committee,
+            "labels_alone": pipeline.takes_committee,
         }
         if folds
         else None,
@@ -187,7 +187,8 @@ def finalize(pipeline: Pipeline, folds: Folds, record: dict[str, Any], facts: di
     write_json(folder / "metrics.json", metrics)
     write_report(folder, model, cohort, sides, references, metrics, record)
 
-    log.info(f"Kept the {facts['chosen']['network']} of step {facts['chosen']['step']}. {labels_read(metrics)}")
+    kept = f"Kept the {facts['chosen']['network']} of step {facts['chosen']['step']}. " if facts["steps"] else ""
+    log.info(kept + labels_read(metrics))
     if metrics["rows_per_second"]:
         log.info(f"Training ran at {metrics['rows_per_second']:.0f} rows a second.")
     for title, each in _titled(metrics).items():

@@ -15,6 +15,7 @@ from monai_dtsc.bundle_config import BundleConfig
 from monai_dtsc.console import logging_to_console, logging_to_file
 from monai_dtsc.errors import RunError
 from monai_dtsc.handlers.tracking import tracked_training
+from monai_dtsc.methods.probe import PROBE
 from monai_dtsc.methods.registry import checked_arguments
 from monai_dtsc.model.scoring import check_scoring
 from monai_dtsc.networks import bf16_is_sound
@@ -26,6 +27,7 @@ from monai_dtsc.training.finalize import finalize
 from monai_dtsc.training.fit import fit, prepare
 from monai_dtsc.training.pipeline import Pipeline
 from monai_dtsc.training.presets import with_preset
+from monai_dtsc.training.probe.run import ProbePipeline
 from monai_dtsc.training.process import join_ranks, reuse_freed_memory, training_on
 from monai_dtsc.training.reading import cohort_for
 from monai_dtsc.training.run_folder import claim, inherited_keys, locked, refuse_inside
@@ -76,7 +78,7 @@ class TrainingJob:
     def run(self) -> None:
         """Train, or go on with an unfinished run. A finished one is left as it is."""
         with logging_to_console(), training_on(self.device), ExitStack() as stack:
-            final = Pipeline(self.config)
+            final = ProbePipeline(self.config) if self.settings.method == PROBE else Pipeline(self.config)
             final.check()
             settings = self.settings.model_dump(mode="json", exclude={"method_args"})
             record = {"settings": settings, "parts": self.config.parts(TrainSettings), "steps": None}
@@ -96,10 +98,40 @@ class TrainingJob:
                     "or choose a smaller backbone."
                 ) from error
 
-    def _run_stages(self, final: Pipeline, record: dict[str, Any]) -> None:
+    def _run_stages(self, final: Pipeline | ProbePipeline, record: dict[str, Any]) -> None:
         settings, folds = self.settings, Folds(self.folder, self.cohort)
         if self.config.owns_process and self.device.type == "cpu":
             reuse_freed_memory()
+        if settings.is_demo:
+            log.info(DEMONSTRATION)
+        log.info(self.cohort.summary())
+        record.setdefault("versions", {name: version(name) for name in PACKAGES})
+        if isinstance(final, ProbePipeline):
+            facts = ranks.on_first(lambda: self._fit_probes(final, folds, record))
+        else:
+            facts = self._train_networks(final, folds, record)
+
+        if ranks.rank() == 0:
+            record["history"] = facts["history"]
+            finalize(final, folds, record, facts)
+            write_json(self.folder / "run.json", record | {"finished": True})
+            if isinstance(final, Pipeline):
+                final.checkpoint.path.unlink(missing_ok=True)
+            shutil.rmtree(folds.folder, ignore_errors=True)
+            log.info(f"Results: {self.folder / 'report.html'}")
+            if settings.is_demo:
+                log.info(DEMONSTRATION)
+
+    def _fit_probes(self, final: ProbePipeline, folds: Folds, record: dict[str, Any]) -> dict[str, Any]:
+        """Fit every stage on cached features, and return the facts of the final one."""
+        record |= {"precision": "float32", "optimizer": {}}
+        backbone = final.network_entry["encoder"]["backbone"]
+        log.info(f"Method {PROBE}, preset {self.settings.preset}: the frozen features of {backbone}, on {self.device}.")
+        return final.fit_stages(folds)
+
+    def _train_networks(self, final: Pipeline, folds: Folds, record: dict[str, Any]) -> dict[str, Any]:
+        """Train a network for every stage, and return the facts of the final one."""
+        settings = self.settings
         prepare(final)
         self._plan(final, record)
 
@@ -115,24 +147,11 @@ class TrainingJob:
             log.info(f"The final network: {record['steps']} steps with every label.")
         if folds and teaches:
             final.method.learn_from(folds.networks(final.network))
-        facts = fit(final, record["steps"])
-
-        if ranks.rank() == 0:
-            record["history"] = facts["history"]
-            finalize(final, folds, record, facts)
-            write_json(self.folder / "run.json", record | {"finished": True})
-            final.checkpoint.path.unlink(missing_ok=True)
-            shutil.rmtree(folds.folder, ignore_errors=True)
-            log.info(f"Results: {self.folder / 'report.html'}")
-            if settings.is_demo:
-                log.info(DEMONSTRATION)
+        return fit(final, record["steps"])
 
     def _plan(self, final: Pipeline, record: dict[str, Any]) -> None:
         """Fix the run's length in its record, unless it has begun before, and say what will be trained."""
         settings, trainer = self.settings, final.trainer
-        if settings.is_demo:
-            log.info(DEMONSTRATION)
-        log.info(self.cohort.summary())
         if final.method.unlabeled_loader is not None and self.cohort.side("train", False).empty:
             log.info("Every training case has a label, so the unlabelled rows are labelled cases without their labels.")
         if record["steps"] is None:
@@ -140,7 +159,6 @@ class TrainingJob:
             rates = {"learning_rate": "lr", "weight_decay": "weight_decay"}
             record |= {
                 "steps": planned_steps(final, self.began),
-                "versions": {name: version(name) for name in PACKAGES},
                 "precision": "bfloat16" if bf16 else _amp_precision(trainer),
                 "optimizer": {key: float(trainer.optimizer.defaults.get(own, 0)) for key, own in rates.items()},
             }

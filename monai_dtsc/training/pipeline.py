@@ -1,6 +1,9 @@
 """The parts that a config builds for one stage, checked against the data."""
 
 import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pandas as pd
@@ -17,6 +20,18 @@ from monai_dtsc.model.forward import forward
 from monai_dtsc.networks import AutocastInferer, Classifier, Output, logits_of, unwrap
 from monai_dtsc.training.stage import Stage
 from monai_dtsc.transforms.dictionary import after_reading, check_reading
+
+
+@contextmanager
+def refusing_unfit_input(shape: Sequence[int]) -> Iterator[None]:
+    """Explain a network's failure on its first cases, which have this shape."""
+    try:
+        yield
+    except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+        remedy = "Change image_size or backbone" + (", or set volumes to slices." if len(shape) == 4 else ".")
+        raise InputError(
+            f"The network cannot take input of {shape[0]} x {list(shape[1:])} ({str(error)[:100]}). {remedy}"
+        ) from error
 
 
 def _stored_steps(entry: Any) -> list[Any]:
@@ -36,37 +51,37 @@ def _check_plain(id: str, entries: list[Any]) -> None:
         ) from None
 
 
-class Pipeline:
-    """The trainer, the evaluator and what they are made of."""
+class Predictor(ABC):
+    """A stage's network and its way to predict, which is all that calibration and the results need to know.
+
+    Attributes:
+        network_entry: the config entry that builds the network again.
+        feature_layer: the layer that takes its features, or None for its last `Linear`.
+        reads_unlabeled: whether it learns from the unlabelled training cases.
+        takes_committee: whether its folds learn from labels alone, and then teach it.
+    """
+
+    network: nn.Module
+    network_entry: dict[str, Any]
+    feature_layer: str | None = None
+    reads_unlabeled = True
+    takes_committee = False
 
     def __init__(self, config: BundleConfig) -> None:
         self.stage: Stage = config.get("stage")
-        self.trainer: Any = config.get("train#trainer")
-        self.method: SemiSupervisedHandler = config.get("method_handler")
-        self.handlers: list[Any] = config.get("train#handlers")
         self.trackers = config.trackers()
-        self.checkpoint: ResumeHandler = config.get("checkpoint")
-        self.evaluator: Any = config.get("validate#evaluator")
-        self.network: nn.Module = unwrap(self.trainer.network)
         self.preprocessing = config.get("validate#preprocessing")
         self.transform = after_reading(self.preprocessing) or Compose()
-
-        own = self.network.config() if isinstance(self.network, Classifier) else config.written_out("network_def")
-        _check_plain("network_def", [own])
-        self.network_entry: dict[str, Any] = leading_member(own)
         self.transform_entries = _stored_steps(config.written_out("validate::preprocessing"))
         _check_plain("preprocessing", self.transform_entries)
+
+    @abstractmethod
+    def predict(self, network: nn.Module, cases: pd.DataFrame, layer: str | None = None, exact: bool = True) -> Output:
+        """With validation's preprocessing. If `exact`, the result is that of inference; otherwise it may be quicker."""
 
     def dataset(self, cases: pd.DataFrame) -> CaseDataset:
         """Cases as validation sees them."""
         return with_transform(self.stage.cohort.dataset(cases), self.preprocessing)
-
-    def predict(self, network: nn.Module, cases: pd.DataFrame, layer: str | None = None, exact: bool = True) -> Output:
-        """With validation's preprocessing and inferer. If `exact`, our own inferer runs in float32, as in inference."""
-        inferer = self.evaluator.inferer
-        if exact and isinstance(inferer, AutocastInferer):
-            inferer = AutocastInferer(False)
-        return forward(network, self.dataset(cases), layer or self.method.feature_layer, inferer)
 
     def example(self) -> torch.Tensor:
         """A batch of two labelled cases, on the device."""
@@ -74,19 +89,40 @@ class Pipeline:
 
     def check(self) -> None:
         """Refuse parts that do not fit the data, before anything is written."""
-        stage = self.stage
-        check_reading(self.preprocessing, stage.preprocess)
-        images = self.example()
-        try:
-            with torch.no_grad():
-                outputs = logits_of(self.evaluator.inferer(images, self.network.eval())).shape[1:]
-        except (RuntimeError, AssertionError, ValueError, IndexError) as error:
-            remedy = "Change image_size or backbone" + (", or set volumes to slices." if images.ndim == 5 else ".")
+        check_reading(self.preprocessing, self.stage.preprocess)
+
+
+class Pipeline(Predictor):
+    """The trainer, the evaluator and what they are made of."""
+
+    def __init__(self, config: BundleConfig) -> None:
+        super().__init__(config)
+        self.trainer: Any = config.get("train#trainer")
+        self.method: SemiSupervisedHandler = config.get("method_handler")
+        self.handlers: list[Any] = config.get("train#handlers")
+        self.checkpoint: ResumeHandler = config.get("checkpoint")
+        self.evaluator: Any = config.get("validate#evaluator")
+        self.network = unwrap(self.trainer.network)
+        self.feature_layer, self.takes_committee = self.method.feature_layer, self.method.takes_committee
+        self.reads_unlabeled = self.method.unlabeled_loader is not None
+
+        own = self.network.config() if isinstance(self.network, Classifier) else config.written_out("network_def")
+        _check_plain("network_def", [own])
+        self.network_entry = leading_member(own)
+
+    def predict(self, network: nn.Module, cases: pd.DataFrame, layer: str | None = None, exact: bool = True) -> Output:
+        """With validation's inferer. If `exact`, our own inferer runs in float32."""
+        inferer = self.evaluator.inferer
+        if exact and isinstance(inferer, AutocastInferer):
+            inferer = AutocastInferer(False)
+        return forward(network, self.dataset(cases), layer or self.feature_layer, inferer)
+
+    def check(self) -> None:
+        super().check()
+        images, classes = self.example(), self.stage.classes
+        with refusing_unfit_input(images.shape[1:]), torch.no_grad():
+            outputs = logits_of(self.evaluator.inferer(images, self.network.eval())).shape[1:]
+        if outputs != (len(classes),):
             raise InputError(
-                f"The network cannot take input of {images.shape[1]} x {list(images.shape[2:])} "
-                f"({str(error)[:100]}). {remedy}"
-            ) from error
-        if outputs != (len(stage.classes),):
-            raise InputError(
-                f"network_def gives {list(outputs)} outputs a case, but the data has {len(stage.classes)} classes."
+                f"network_def gives {list(outputs)} outputs a case, but the data has {len(classes)} classes."
             )

@@ -14,7 +14,7 @@ from monai_dtsc.training.run_folder import changed_cases, inherited_keys
 from monai_dtsc.training.settings import TrainSettings
 
 
-def cohort_for(settings: TrainSettings) -> Cohort:
+def cohort_for(settings: TrainSettings, needs_labels: bool = True) -> Cohort:
     if settings.weights and not Path(settings.weights).exists():
         raise InputError(
             f"weights: {settings.weights} does not exist. Give a file of weights, or a trained model's folder."
@@ -28,7 +28,7 @@ def cohort_for(settings: TrainSettings) -> Cohort:
         data.dataset_dir = demo_folder(settings.demo, settings.cache_dir)
         data.test_size = TEST_SIZE if data.test_size is None else data.test_size
     seen = seen_by(settings.weights) if settings.weights else Seen()
-    return load_cohort(data, lambda dims: with_preset(settings, dims).image_size, seen)
+    return load_cohort(data, lambda dims: with_preset(settings, dims).image_size, seen, needs_labels)
 
 
 def cohort_of_run(folder: Path, dataset_dir: str | None = None) -> tuple[Cohort, TrainSettings]:

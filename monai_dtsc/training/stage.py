@@ -14,7 +14,7 @@ from monai_dtsc.data import CaseDataset, Cohort
 from monai_dtsc.data.parallel import usable_cores
 from monai_dtsc.handlers.resume import seed_everything
 from monai_dtsc.model.trained import start_from
-from monai_dtsc.networks import Classifier, Ensemble, has_bf16, to_channels_last, uncalibrated
+from monai_dtsc.networks import Classifier, Ensemble, LinearProbe, has_bf16, to_channels_last, uncalibrated
 from monai_dtsc.seeds import derive_seed
 from monai_dtsc.training.settings import TrainSettings
 
@@ -80,6 +80,8 @@ class Stage:
         settings, network = self.settings, uncalibrated(network)  # an exported bundle's comes calibrated
         if isinstance(network, Ensemble):
             network = network.members[-1]
+        if isinstance(network, LinearProbe):
+            network = network.encoder
         if settings.trained_model:
             start_from(network, settings.trained_model, self.classes)
         if isinstance(network, Classifier):

@@ -44,9 +44,10 @@ def add_groups(cases: pd.DataFrame, cache: Cache) -> pd.DataFrame:
     groups = components(len(cases), links)
     if (cases["patient"] == "").any():
         copies, correlations = _near_copies(cases, cache)
+        labels = cases["label"] if cases["label"].any() else pd.Series("all", cases.index)  # one class, if none has one
         for limit in (NEAR, 0.9, 0.97, 0.995, np.inf):
             groups = components(len(cases), np.concatenate([links, copies[correlations > limit]]))
-            if not len(copies) or not swallows_classes(groups, cases["label"]):
+            if not len(copies) or not swallows_classes(groups, labels):
                 break
         if limit > NEAR:
             log.warning(
