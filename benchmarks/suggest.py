@@ -43,7 +43,7 @@ def main() -> None:
         table = given.out / f"suggested{seed}.csv"
         if not table.exists():
             count = arms["random"]["counts"]["labeled_train"] - start["counts"]["labeled_train"]
-            asked = pd.read_csv(suggest(given.out / f"start{seed}", count, table, None), dtype=str)
+            asked = suggest(given.out / f"start{seed}", count, table)
             asked.assign(label=asked["image"].map(truth)).to_csv(table, index=False)
         arms["suggested"] = train("suggested", seed, label_fraction=0.05, more_labels=table)
         rows.append({(score, arm): 100 * arms[arm]["test"][score] for arm in arms for score in ("accuracy", "auc")})
