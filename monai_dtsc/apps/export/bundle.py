@@ -94,6 +94,6 @@ def export(
     if licence.name != APACHE:
         log.warning(f"Licence: {licence.statement}")
     if about.transforms:
-        log.warning("This model has transforms of its own, which ONNX cannot hold, so the bundle has no serve.onnx.")
+        log.warning("This model has transforms of its own, so the bundle has no serve.onnx.")
     log.info(f"Wrote the bundle {out}. Its model card is {out / 'docs' / 'README.md'}.")
     return out

@@ -5,17 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from monai_dtsc.networks.encoders.repository import Repository
 from monai_dtsc.templates import template
 
 APACHE = "apache-2.0"
 
 
-def _on_model_card(backbone: str) -> str | None:
-    """The licence in the README.md of a folder, or of a repository on Hugging Face."""
+def _on_model_card(place: Path | str) -> Any:
+    """The licence in a README.md, or in that of a repository on Hugging Face."""
     from huggingface_hub import ModelCard
 
-    folder = Path(backbone.removeprefix("local-dir:")).expanduser()
-    place = folder / "README.md" if folder.is_dir() else backbone.removeprefix("hf-hub:").partition("@")[0]
     try:
         card = ModelCard.load(place).data
     except Exception:  # there is no card, or no network
@@ -23,16 +22,19 @@ def _on_model_card(backbone: str) -> str | None:
     return card.get("license_name") or card.get("license")
 
 
-def published_licence(backbone: str) -> str | None:
-    """That of a backbone's published weights, or None if it is not stated."""
-    if backbone == "cvt13":
-        return APACHE
+def _published_licence(given: str, backbone: str) -> str | None:
+    """That of a backbone's published weights, or None if it is not stated. `given` is how the user named it."""
     import timm
 
-    is_timms = "/" not in backbone and timm.is_model(backbone)
-    licence = (
-        getattr(timm.models.get_pretrained_cfg(backbone), "license", None) if is_timms else _on_model_card(backbone)
-    )
+    licence = None
+    if backbone == "cvt13":
+        licence = APACHE
+    elif "/" in backbone:
+        licence = _on_model_card(backbone.partition("@")[0])
+    elif given == backbone and timm.is_model(backbone):
+        licence = getattr(timm.models.get_pretrained_cfg(backbone), "license", None)
+    elif (source := Repository.named(given)) and source.is_folder and Path(source.place, "README.md").is_file():
+        licence = _on_model_card(Path(source.place, "README.md"))
     return licence.lower() if isinstance(licence, str) and re.fullmatch(r"[\w .,+()-]+", licence) else None
 
 
@@ -59,7 +61,7 @@ def licence_of(settings: dict[str, Any], backbone: str | None) -> Licence:
         return Licence("unknown", f"The network is its authors' own, and may hold pretrained weights. {unknown}")
     if not settings["weights"] and (not settings["pretrained"] or backbone == "small"):
         return Licence(APACHE, f"Training started from random weights. The model is under {APACHE}.")
-    name = None if backbone == "small" else published_licence(settings["backbone"])
+    name = _published_licence(settings["backbone"], backbone)
     start = f"Training started from the published weights of {backbone}"
     if settings["weights"]:
         start = f"Training started from weights that its authors supplied for {backbone}"

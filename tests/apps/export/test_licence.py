@@ -5,8 +5,8 @@ import pytest
 from monai_dtsc.apps.export.licence import licence_of
 
 
-def licence(backbone, **keys):
-    return licence_of({"backbone": backbone, "pretrained": True, "weights": None, **keys}, backbone)
+def licence(backbone, folder=None, **keys):
+    return licence_of({"backbone": str(folder or backbone), "pretrained": True, "weights": None, **keys}, backbone)
 
 
 @pytest.mark.parametrize("keys", [{}, {"weights": "/site/copy.safetensors"}])
@@ -22,7 +22,7 @@ def test_random_weights_and_apache_backbones_keep_the_plain_licence():
 
 
 def test_a_folder_has_the_licence_on_its_card_and_nothing_else_is_guessed(tmp_path):
-    assert licence(str(tmp_path)).name == licence("resnet18", weights="own.pt").name == "unknown"
+    assert licence("resnet18", tmp_path).name == licence("resnet18", weights="own.pt").name == "unknown"
     assert licence(None).name == "unknown"
     (tmp_path / "README.md").write_text("---\nlicense: cc-by-nc-nd-4.0\n---\n")
-    assert licence(str(tmp_path)).name == "cc-by-nc-nd-4.0"
+    assert licence("resnet18", tmp_path).name == "cc-by-nc-nd-4.0"
