@@ -1,7 +1,6 @@
 """The networks of timm, by their own names or as a repository describes them."""
 
 import inspect
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +66,10 @@ def create(
         "input_size": (architecture.channels, *size),
         "num_classes": 1,  # unlike ours, so that timm drops any classifier in the file
     }
-    build = partial(build_timm, name, in_channels, size, pretrained_cfg_overlay=overlay, **architecture.arguments)
+
+    def build(state: State | None) -> nn.Module:
+        return build_timm(name, in_channels, size, state, pretrained_cfg_overlay=overlay, **architecture.arguments)
+
     if isinstance(weights, Repository):
         weights = weights.file("model.safetensors", "pytorch_model.bin")
     return build(None) if weights is None else build_from_file(build, weights, name)

@@ -6,7 +6,7 @@ import re
 from monai_dtsc.networks.encoders.architecture import Architecture
 
 CONVNEXT_RATE = 2e-4
-TRANSFORMER_RATE = 5e-5
+TRANSFORMER_RATE = 2e-5
 
 # These match a family: the module of timm that defines a network, or the `model_type` of `transformers`.
 _LIKE_RESNET = re.compile(
