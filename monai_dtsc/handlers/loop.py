@@ -24,13 +24,14 @@ SMALLEST_LOSS_SCALE = 256  # a GradScaler starts at 65,536, and no one weighs a 
 
 def _images_and_labels(image_key: str, batch: Any, *arguments: Any) -> Any:
     """The default `prepare_batch`."""
-    pair = [images_of(batch, image_key), batch.get(CommonKeys.LABEL)] if isinstance(batch, Mapping) else list(batch)
-    if len(pair) != 2 or not all(isinstance(entry, Tensor) for entry in pair):
+    if isinstance(batch, Mapping):
+        batch = [images_of(batch, image_key), batch.get(CommonKeys.LABEL)]
+    if isinstance(batch, Tensor) or len(batch) != 2 or not all(isinstance(entry, Tensor) for entry in batch):
         raise InputError(
             "A batch is neither a pair of images and labels, nor a dictionary with a 'label'. Give TrainingLoop a "
             "prepare_batch(batch, device, non_blocking) that returns the network's input and the labels."
         )
-    return default_prepare_batch(pair, *arguments)
+    return default_prepare_batch(batch, *arguments)
 
 
 class TrainingLoop:
@@ -75,7 +76,7 @@ class TrainingLoop:
         if "loop" in method.pieces:
             raise InputError("This method already has a TrainingLoop. Make the loop once, before the first epoch.")
         self.method = method
-        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
         optimizer = getattr(optimizer, "optimizer", optimizer)  # Lightning wraps it
         # This trainer never runs. It describes the loop to the method's parts, and carries the events to them.
         self._engine: Any = SupervisedTrainer(
