@@ -199,7 +199,8 @@ def _without_false_classes(catalog: Catalog) -> Catalog:
     if catalog.origin != FOLDERS or "" in names or 1 < len(names) <= MANY_CLASSES:
         return catalog
     log.info(f"No case would be left to label, so the folder {some(names)} is not read as a class.")
-    return replace(catalog, cases=catalog.cases.assign(label="", written=""))
+    labels = catalog.cases["label"]
+    return replace(catalog, cases=catalog.cases.assign(label=labels.where(labels.isna(), ""), written=""))
 
 
 def read_catalog(

@@ -114,6 +114,12 @@ def test_folders_that_are_not_classes_have_a_remedy(tmp_path):
     assert cohort(data, more_labels=tmp_path / "next.csv", **keys).classes == ["across", "down"]
 
 
+def test_a_dropped_folder_stays_out_when_the_other_is_no_class(tmp_path):
+    data = class_folders(tmp_path / "data", {"scans": 3, "scouts": 3})
+    asked = monai_dtsc.suggest(data, 9, tmp_path / "next.csv", classes={"scouts": None}, **SMALL)
+    assert sorted(asked["image"]) == ["scans/001.png", "scans/002.png", "scans/003.png"]
+
+
 def test_nothing_is_written_inside_the_data(tmp_path, monkeypatch):
     add_scans(tmp_path, range(3))
     monkeypatch.chdir(tmp_path)
