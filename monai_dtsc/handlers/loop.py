@@ -93,7 +93,7 @@ class TrainingLoop:
             accumulation_steps=checked("accumulation_steps", Count, accumulation_steps),
             decollate=False,
         )
-        self._engine.scaler = self._scaler
+        self._engine.scaler = self._scaler  # type: ignore[assignment]  # MONAI names its CUDA subclass
         self._total = total_steps(self._engine)
         self._count = method.keep("loop", Values(steps=0))
         self._awaits_loss = self._awaits_backward = self._optimizer_has_stepped = False

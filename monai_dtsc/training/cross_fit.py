@@ -21,6 +21,7 @@ from monai_dtsc.training.fit import fit, prepare
 from monai_dtsc.training.pipeline import Pipeline, Predictor
 
 FOLD_SHARE, MIN_FOLD_STEPS = 1 / 2, 30
+FINAL_ERROR = 0.5  # with more labels and steps, the final network's 1 - AUC can be about this share of a fold's
 PROBE_CASES, MIN_PROBE_CASES = 200, 30
 
 
@@ -103,13 +104,8 @@ class Folds:
         return scale, folds.mean(dim=(0, 1)) - scale * own.mean(dim=0)
 
 
-def allow_for_more_labels(scores: dict[str, Any], folds: int) -> None:
-    """Raise the upper ends of the intervals of AUC and accuracy, so that they also hold for the final model.
-
-    That model has folds / (folds - 1) times the labels of a fold network, and an error seldom falls faster than in
-    inverse proportion to the labels.
-    """
+def allow_for_the_final_model(scores: dict[str, Any]) -> None:
+    """Raise the upper end of each cross-validated AUC's interval, so that it also holds for the final model."""
     for row in (scores, *scores["per_class"].values()):
-        for name, interval in row["intervals"].items():
-            if interval and name in ("auc", "accuracy", "balanced_accuracy"):
-                row["intervals"][name] = [interval[0], 1 - (1 - interval[1]) * (folds - 1) / folds]
+        if interval := row["intervals"].get("auc"):
+            row["intervals"]["auc"] = [interval[0], 1 - FINAL_ERROR * (1 - interval[1])]

@@ -32,7 +32,7 @@ from monai_dtsc.networks import Ensemble, Output
 from monai_dtsc.networks.tap import feature_reader
 from monai_dtsc.storage import FORMAT, atomic, write_json
 from monai_dtsc.training.calibrate import calibrate, calibration_cases
-from monai_dtsc.training.cross_fit import Folds, allow_for_more_labels
+from monai_dtsc.training.cross_fit import Folds, allow_for_the_final_model
 from monai_dtsc.training.pipeline import Predictor
 from monai_dtsc.training.process import peak_megabytes
 from monai_dtsc.training.reading import cohort_of_run
@@ -151,7 +151,7 @@ def finalize(pipeline: Predictor, folds: Folds, record: dict[str, Any], facts: d
         for side in ("val", "test")
     }
     if folds and scores["val"]:
-        allow_for_more_labels(scores["val"], len(folds))
+        allow_for_the_final_model(scores["val"])
     stages = pd.DataFrame([*folds.facts(), facts])
     seconds = stages["counted_seconds"].sum()
     metrics = {
