@@ -12,6 +12,7 @@ from typing import Any
 
 import pandas as pd
 import torch
+from scipy.special import ndtr, ndtri
 from torch import Tensor, nn
 
 from monai_dtsc.data import Cohort
@@ -21,7 +22,7 @@ from monai_dtsc.training.fit import fit, prepare
 from monai_dtsc.training.pipeline import Pipeline, Predictor
 
 FOLD_SHARE, MIN_FOLD_STEPS = 1 / 2, 30
-FINAL_ERROR = 0.5  # with more labels and steps, the final network's 1 - AUC can be about this share of a fold's
+FINAL_GAIN = 1.2  # with more labels and steps, the final network separates the classes this much further than a fold's
 PROBE_CASES, MIN_PROBE_CASES = 200, 30
 
 
@@ -108,4 +109,5 @@ def allow_for_the_final_model(scores: dict[str, Any]) -> None:
     """Raise the upper end of each cross-validated AUC's interval, so that it also holds for the final model."""
     for row in (scores, *scores["per_class"].values()):
         if interval := row["intervals"].get("auc"):
-            row["intervals"]["auc"] = [interval[0], 1 - FINAL_ERROR * (1 - interval[1])]
+            separation = ndtri(interval[1])  # the AUC is the normal distribution function of it
+            row["intervals"]["auc"] = [interval[0], max(interval[1], float(ndtr(FINAL_GAIN * separation)))]

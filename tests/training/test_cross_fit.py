@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 import monai_dtsc
 from monai_dtsc.data.splits import split
 from monai_dtsc.tasks import MultiLabel
-from monai_dtsc.training.cross_fit import Folds
+from monai_dtsc.training.cross_fit import Folds, allow_for_the_final_model
 from monai_dtsc.training.pipeline import Pipeline
 from tests.apps.test_resume import identical, interrupt
 from tests.making import class_folders, cohort, infer, metrics, refused, table, train, weights, with_table
@@ -93,6 +93,13 @@ def test_a_run_resumes_exactly_through_all_stages(data, tmp_path):
     for step in (2, 3, 2, 6):  # twice in the first fold, in the second, and in the final stage
         interrupt(tmp_path / "cut", step, **keys)
     identical(train(tmp_path / "cut", **keys), train(tmp_path / "whole", **keys))
+
+
+def test_the_interval_of_a_cross_validated_auc_allows_for_the_final_model():
+    scores = {"intervals": {"auc": [0.7, 0.8413]}, "per_class": {"a": {"intervals": {"auc": [0.2, 0.4]}}}}
+    allow_for_the_final_model(scores)  # 0.8413 and 0.8849 lie 1 and 1.2 standard deviations up
+    assert scores["intervals"]["auc"] == pytest.approx([0.7, 0.8849], abs=1e-4)
+    assert scores["per_class"]["a"]["intervals"]["auc"] == [0.2, 0.4]
 
 
 def test_each_finding_is_brought_to_the_folds_own_scale(tmp_path):
