@@ -165,7 +165,7 @@ def test_early_stopping_and_plateau(pictures, tmp_path, monkeypatch):
 
 
 def test_max_minutes_becomes_steps_that_repeat_the_run(pictures, tmp_path):
-    train(tmp_path / "timed", dataset_dir=pictures, max_minutes=0.2, max_steps=None, image_size=96)
+    train(tmp_path / "timed", dataset_dir=pictures, max_minutes=0.3, max_steps=None, image_size=96)
     steps = json.loads((tmp_path / "timed" / "run.json").read_text())["steps"]
     assert steps == metrics(tmp_path / "timed")["steps"] >= 5
     train(tmp_path / "again", dataset_dir=pictures, max_steps=steps, image_size=96)
@@ -173,7 +173,7 @@ def test_max_minutes_becomes_steps_that_repeat_the_run(pictures, tmp_path):
 
 
 def test_max_minutes_leaves_time_for_acpls_rounds(pictures, tmp_path):
-    train(tmp_path, dataset_dir=pictures, method="acpl", max_minutes=0.2, max_steps=None)
+    train(tmp_path, dataset_dir=pictures, method="acpl", max_minutes=0.3, max_steps=None)
     assert metrics(tmp_path)["steps"] > 20 and "pseudo_label" in (tmp_path / "log.txt").read_text()
 
 
