@@ -213,7 +213,9 @@ def _upgraded_metrics(metrics: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:
-    return _upgraded_metrics(read_versioned(folder / "metrics.json"))
+    """metrics.json. Its `test` is None unless it is of a real test split."""
+    metrics = _upgraded_metrics(read_versioned(folder / "metrics.json"))
+    return metrics | {"test": None} if (metrics["test"] or {}).get("cross_validated") else metrics
 
 
 def read_report(folder: Path) -> dict[str, Any]:

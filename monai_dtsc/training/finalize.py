@@ -152,6 +152,7 @@ def finalize(pipeline: Predictor, folds: Folds, record: dict[str, Any], facts: d
     }
     if folds and scores["val"]:
         allow_for_the_final_model(scores["val"])
+        scores["val"]["cross_validated"] = True
     stages = pd.DataFrame([*folds.facts(), facts])
     seconds = stages["counted_seconds"].sum()
     metrics = {
@@ -184,7 +185,9 @@ def finalize(pipeline: Predictor, folds: Folds, record: dict[str, Any], facts: d
         "patients_verified": cohort.verified,
     }
     metrics["warnings"] = _warnings(model, cohort, metrics)
-    write_json(folder / "metrics.json", metrics)
+    # As in predictions.csv, the results out of fold stand in for a test split that does not exist.
+    stands_in = folds and settings.score_test and cohort.side("test").empty
+    write_json(folder / "metrics.json", metrics | {"test": metrics["val"]} if stands_in else metrics)
     write_report(folder, model, cohort, sides, references, metrics, record)
 
     kept = f"Kept the {facts['chosen']['network']} of step {facts['chosen']['step']}. " if facts["steps"] else ""

@@ -7,6 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 import monai_dtsc
 from monai_dtsc.data.splits import split
+from monai_dtsc.model.migrations import read_metrics
 from monai_dtsc.tasks import MultiLabel
 from monai_dtsc.training.cross_fit import Folds, allow_for_the_final_model
 from monai_dtsc.training.pipeline import Pipeline
@@ -45,8 +46,12 @@ def test_every_label_trains_and_each_patient_is_held_out_once(fitted):
     assert held_out.groupby("patient")["fold"].nunique().max() == 1
     assert found["val"]["auc"] == pytest.approx(roc_auc_score(held_out["label"] == "ill", held_out["p_ill"]))
     assert (
-        found["cross_validated"] and found["calibrated"] and found["test"] is None and not (fitted / "folds").exists()
+        found["cross_validated"]
+        and found["calibrated"]
+        and found["test"] == found["val"]
+        and not (fitted / "folds").exists()
     )
+    assert found["test"]["cross_validated"] and read_metrics(fitted)["test"] is None  # so no page calls it a test
     report = " ".join((fitted / "report.html").read_text().split())
     assert "no separate test" in report and "The run read 60 labels" in report and "from 3 more patients" in report
 
