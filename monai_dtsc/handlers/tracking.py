@@ -101,7 +101,9 @@ class Tracker:
     def _log_results(self, path: Path) -> None:
         results = json.loads(path.read_bytes())
         for side in ("val", "test"):
-            self.log(side, results.get(side) or {})
+            scores = results.get(side) or {}
+            if side == "val" or not scores.get("cross_validated"):  # those only stand in for a test split
+                self.log(side, scores)
         for fact in _FACTS:
             if fact in results:
                 self.client.set_tag(self.run_id, fact, results[fact])
