@@ -21,6 +21,7 @@ from monai_dtsc.errors import own_error
 ROOT = Path(__file__).parent.parent
 REAL = ROOT.parent / "shared" / "data"
 needs_real_data = pytest.mark.skipif(not REAL.exists(), reason="the public data sets are not beside the checkout")
+COLUMNS = ["p_across", "p_down"]
 TINY = {
     "method": "dtsc",
     "backbone": "small",
@@ -124,6 +125,13 @@ def command(folder, launcher=("-m", "monai.bundle"), **keys):
 
 def table(path):
     return pd.read_csv(path, keep_default_na=False, dtype={"patient": str, "label": str})
+
+
+def same_predictions(found, run):
+    expected = table(run / "predictions.csv").set_index("image")
+    found = found.set_index("image").loc[expected.index]
+    assert np.allclose(found[COLUMNS].astype(float), expected[COLUMNS], atol=1e-5)
+    assert all(list(found[name]) == list(expected[name]) for name in ("prediction", "label", "review"))
 
 
 def metrics(folder):

@@ -14,7 +14,7 @@ from monai_dtsc.metrics.calibration import ScoreSample, patients_needed
 from monai_dtsc.model.calibration import Calibration, OperatingPoint
 from monai_dtsc.model.prevalence import estimate_prevalence, given_prevalence, place_of
 from monai_dtsc.model.settings import ScoreSettings
-from monai_dtsc.tasks import DecisionRule, Task
+from monai_dtsc.tasks.task import DecisionRule, Flags, Task
 
 
 def positive_classes(settings: ScoreSettings, task: Task, classes: Sequence[str]) -> list[str]:
@@ -121,16 +121,8 @@ class Decider:
     def decide(self, probabilities: np.ndarray) -> np.ndarray:
         return self.task.decide(probabilities, self.rule)
 
-    def possible(self, probabilities: np.ndarray) -> np.ndarray:
-        return self.decide(probabilities) | self.task.possible(probabilities, np.array(self.calibration.levels))
-
-    def doubt(self, probabilities: np.ndarray) -> np.ndarray:
-        return self.task.doubt(probabilities, self.decide(probabilities), self.rule)
-
-    def uncertain(self, probabilities: np.ndarray) -> np.ndarray:
-        if self.calibration.doubt_limit is None:
-            return (self.possible(probabilities) != self.decide(probabilities)).any(axis=1)
-        return self.doubt(probabilities) > self.calibration.doubt_limit
+    def flags(self, probabilities: np.ndarray) -> Flags:
+        return self.task.flags(probabilities, self.rule, self.calibration.levels, self.calibration.doubt_limit)
 
     def table(self, cases: pd.DataFrame, probabilities: np.ndarray) -> pd.DataFrame:
         """The first columns of predictions.csv."""
@@ -143,9 +135,10 @@ class Decider:
     def flagged_table(self, cases: pd.DataFrame, probabilities: np.ndarray, unlike: np.ndarray | bool) -> pd.DataFrame:
         """All its columns. `unlike` marks the cases that are unlike training."""
         names, table = np.array(self.classes, object), self.table(cases, probabilities)
-        table["possible"] = ["|".join(names[row]) for row in self.possible(probabilities)]
-        table["doubt"] = self.doubt(probabilities)
-        table["uncertain"] = self.uncertain(probabilities)
+        possible, doubt, uncertain = self.flags(probabilities)
+        table["possible"] = ["|".join(names[row]) for row in possible]
+        table["doubt"] = doubt
+        table["uncertain"] = uncertain
         table["unlike_training"] = unlike
         return table.assign(review=table["uncertain"] | table["unlike_training"])
 

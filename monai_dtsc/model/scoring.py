@@ -54,7 +54,8 @@ def _with_headline_class(scores: dict[str, Any], decider: Decider) -> dict[str, 
 def _review(probabilities: np.ndarray, marks: np.ndarray, decider: Decider) -> dict[str, Any]:
     """How many wrong predictions are left once the uncertain cases, or the most doubtful ones, have been reviewed."""
     wrong = ((decider.decide(probabilities) != marks) & (marks >= 0)).any(axis=1)
-    uncertain, by_doubt = decider.uncertain(probabilities), wrong[np.argsort(-decider.doubt(probabilities))]
+    _, doubt, uncertain = decider.flags(probabilities)
+    by_doubt = wrong[np.argsort(-doubt)]
     return {
         "share": float(uncertain.mean()),
         "errors": int(wrong.sum()),
@@ -82,7 +83,7 @@ def score_cases(
 
     result: dict[str, Any] = part(labeled) | {"scored_by": settings.score_by}
     for row, present, possible in zip(
-        result["per_class"].values(), marks.T == 1, decider.possible(probabilities).T, strict=True
+        result["per_class"].values(), marks.T == 1, decider.flags(probabilities).possible.T, strict=True
     ):
         row["coverage"] = float(possible[present].mean()) if present.any() else None
     result["review"] = _review(probabilities[labeled], marks[labeled], decider)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,14 @@ class DecisionRule:
 
     weights: list[float]  # multiply the probabilities where classes compete
     thresholds: list[float | None]  # a class that has one is predicted exactly when its probability reaches it
+
+
+class Flags(NamedTuple):
+    """How far each case's prediction can be relied on."""
+
+    possible: np.ndarray  # (cases, classes): its conformal set, which holds the prediction
+    doubt: np.ndarray  # (cases,)
+    uncertain: np.ndarray  # (cases,)
 
 
 class Task(nn.Module, ABC):
@@ -129,3 +137,14 @@ class Task(nn.Module, ABC):
     def possible(self, probabilities: np.ndarray, levels: np.ndarray) -> np.ndarray:
         """The conformal sets: whether each class reaches its level, and so cannot be ruled out."""
         return probabilities >= levels
+
+    def flags(
+        self, probabilities: np.ndarray, rule: DecisionRule, levels: Sequence[float], doubt_limit: float | None
+    ) -> Flags:
+        """Without a `doubt_limit`, a case is uncertain if another class cannot be ruled out."""
+        decisions = self.decide(probabilities, rule)
+        possible = decisions | self.possible(probabilities, np.array(levels))
+        doubt = self.doubt(probabilities, decisions, rule)
+        return Flags(
+            possible, doubt, (possible != decisions).any(axis=1) if doubt_limit is None else doubt > doubt_limit
+        )

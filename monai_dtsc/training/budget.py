@@ -14,7 +14,7 @@ from monai_dtsc import ranks
 from monai_dtsc.errors import InputError
 from monai_dtsc.handlers import SemiSupervisedHandler
 from monai_dtsc.networks import unwrap
-from monai_dtsc.training.cross_fit import PROBE_CASES, default_fold_steps
+from monai_dtsc.training.cross_fit import PROBE_CASES, fold_steps_for
 from monai_dtsc.training.finalize import REFERENCE_CASES
 from monai_dtsc.training.fit import TIMED_VALIDATIONS
 from monai_dtsc.training.pipeline import Pipeline
@@ -80,7 +80,7 @@ def _timed_steps(final: Pipeline, deadline: float) -> int:
     total, step_seconds, scoring_seconds = _steps_within(deadline, final.trainer, final.method, scored)
 
     def in_all(steps: int) -> int:
-        return steps + folds * (settings.fold_steps or default_fold_steps(steps))
+        return steps + folds * fold_steps_for(settings, steps)
 
     steps = bisect_right(range(1, max(1, total + 1)), total, key=in_all)
     if steps < MIN_STEPS:

@@ -20,14 +20,15 @@ from monai_dtsc.networks import clean_copy
 from monai_dtsc.storage import atomic
 from monai_dtsc.training.fit import fit, prepare
 from monai_dtsc.training.pipeline import Pipeline, Predictor
+from monai_dtsc.training.settings import TrainSettings
 
 FOLD_SHARE, MIN_FOLD_STEPS = 1 / 2, 30
 FINAL_GAIN = 1.2  # with more labels and steps, the final network separates the classes this much further than a fold's
 PROBE_CASES, MIN_PROBE_CASES = 200, 30
 
 
-def default_fold_steps(steps: int) -> int:
-    return max(math.ceil(FOLD_SHARE * steps), min(steps, MIN_FOLD_STEPS))
+def fold_steps_for(settings: TrainSettings, final_steps: int) -> int:
+    return settings.fold_steps or max(math.ceil(FOLD_SHARE * final_steps), min(final_steps, MIN_FOLD_STEPS))
 
 
 def probe_cases(cohort: Cohort) -> pd.DataFrame:

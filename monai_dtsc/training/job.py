@@ -22,7 +22,7 @@ from monai_dtsc.networks import bf16_is_sound
 from monai_dtsc.storage import write_json
 from monai_dtsc.training.budget import planned_steps
 from monai_dtsc.training.calibrate import check_decision_keys
-from monai_dtsc.training.cross_fit import Folds, default_fold_steps
+from monai_dtsc.training.cross_fit import Folds, fold_steps_for
 from monai_dtsc.training.finalize import finalize
 from monai_dtsc.training.fit import fit, prepare
 from monai_dtsc.training.pipeline import Pipeline
@@ -136,7 +136,7 @@ class TrainingJob:
         self._plan(final, record)
 
         teaches = final.method.takes_committee
-        fold_steps = settings.fold_steps or default_fold_steps(record["steps"])
+        fold_steps = fold_steps_for(settings, record["steps"])
         for fold in ranks.on_first(folds.waiting):
             log.info(
                 f"Cross-fitting, {fold + 1} of {len(folds)}: {fold_steps} steps without the labels of fold {fold}."

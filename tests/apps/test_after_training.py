@@ -8,16 +8,7 @@ import pytest
 import monai_dtsc
 from monai_dtsc.apps.cli import main
 from monai_dtsc.apps.suggest import choose
-from tests.making import infer, metrics, refused, save, stripes, table, train, with_table
-
-COLUMNS = ["p_across", "p_down"]
-
-
-def same_predictions(found, run):
-    expected = table(run / "predictions.csv").set_index("image")
-    found = found.set_index("image").loc[expected.index]
-    assert np.allclose(found[COLUMNS].astype(float), expected[COLUMNS], atol=1e-5)
-    assert all(list(found[name]) == list(expected[name]) for name in ("prediction", "label", "review"))
+from tests.making import COLUMNS, infer, metrics, refused, same_predictions, save, stripes, table, train, with_table
 
 
 def test_inference_on_the_test_cases_repeats_the_run(run, pictures, tmp_path):

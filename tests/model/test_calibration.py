@@ -57,7 +57,7 @@ def test_each_class_is_covered_and_the_operating_point_is_reached_over_draws_of_
     for seed in range(1, 41):
         decider = decider_for(simulated(200, seed), positive="Rare", sensitivity=0.9)
         probabilities = probabilities_of(decider, new)
-        covered.append((decider.possible(probabilities) * new.marks).sum(axis=0) / new.marks.sum(axis=0))
+        covered.append((decider.flags(probabilities).possible * new.marks).sum(axis=0) / new.marks.sum(axis=0))
         found.append(decider.decide(probabilities)[new.marks[:, 1] == 1, 1].mean())
     assert np.mean(covered, axis=0).min() > 0.89 and 0.89 < np.mean(found) < 0.95
 
@@ -81,7 +81,9 @@ def test_a_class_with_too_few_labels_is_never_ruled_out_and_says_how_many_it_nee
     decider = decider_for(held_out)
     assert decider.labels_needed()["rarest"] == 9 - held_out.marks[:, 2].sum() > 0
     probabilities = probabilities_of(decider, simulated(1000, 1))
-    assert decider.possible(probabilities)[:, 2].all() and 0.1 < decider.uncertain(probabilities).mean() < 0.6
+    assert (
+        decider.flags(probabilities).possible[:, 2].all() and 0.1 < decider.flags(probabilities).uncertain.mean() < 0.6
+    )
 
 
 def test_prevalence_moves_probabilities_by_bayes_rule():

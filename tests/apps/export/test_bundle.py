@@ -17,16 +17,18 @@ import monai_dtsc
 from monai_dtsc.apps.cli import main
 from monai_dtsc.apps.scaffold import bundle_names
 from tests.apps.export.card import run_card_example
-from tests.making import ROOT, class_folders, infer, metrics, table, train, weights, with_table
-
-COLUMNS = ["p_across", "p_down"]
-
-
-def same_predictions(found, run):
-    expected = table(run / "predictions.csv").set_index("image")
-    found = found.set_index("image").loc[expected.index]
-    assert np.allclose(found[COLUMNS].astype(float), expected[COLUMNS], atol=1e-5)
-    assert all(list(found[name]) == list(expected[name]) for name in ("prediction", "label", "review"))
+from tests.making import (
+    COLUMNS,
+    ROOT,
+    class_folders,
+    infer,
+    metrics,
+    same_predictions,
+    table,
+    train,
+    weights,
+    with_table,
+)
 
 
 def test_exported_bundle_predicts_as_its_run_in_every_form(exported, run, pictures, tmp_path):

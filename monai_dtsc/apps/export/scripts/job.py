@@ -175,9 +175,7 @@ class PredictionJob:
         cases, task, names = dataset.cases, self.task, np.array(self.about["classes"], object)
         rule, limit = DecisionRule(**self.metadata["decision_rule"]), self.calibration["doubt_limit"]
         decisions = task.decide(probabilities, rule)
-        possible = decisions | task.possible(probabilities, np.array(self.calibration["levels"]))
-        doubt = task.doubt(probabilities, decisions, rule)
-        uncertain = (possible != decisions).any(axis=1) if limit is None else doubt > limit
+        possible, doubt, uncertain = task.flags(probabilities, rule, self.calibration["levels"], limit)
         unlike = unlike | dataset.foreign
         table = pd.DataFrame(
             {
